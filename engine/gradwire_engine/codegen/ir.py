@@ -1,0 +1,292 @@
+"""A small writer of LLVM's textual IR. No optimiser runs on it, so what is written is what is executed."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import FLOATS, ITEMSIZE, DType
+
+_ELEMENTS: dict[DType, str] = {
+    "bool": "i1",
+    "uint8": "i8",
+    "int32": "i32",
+    "int64": "i64",
+    "float32": "float",
+    "float64": "double",
+}
+_SUFFIXES = {"float": "f32", "double": "f64"}
+SAME_WIDTH_INTEGER: dict[DType, DType] = {"float32": "int32", "float64": "int64"}
+
+Term: TypeAlias = "Value | float"
+
+
+def type_of(dtype: DType, lanes: int) -> str:
+    return f"<{lanes} x {_ELEMENTS[dtype]}>" if lanes else _ELEMENTS[dtype]
+
+
+def _arithmetic(on_floats: str, on_integers: str, *, reflected: bool = False) -> Callable[[Value, Term], Value]:
+    def method(self: Value, other: Term) -> Value:
+        a, b = (self.like(other), self) if reflected else (self, self.like(other))
+        return self.emit(f"{on_floats if self.is_float else on_integers} {a}, {b.name}")
+
+    return method
+
+
+def _comparison(relation: str) -> Callable[[Value, Term], Value]:
+    def method(self: Value, other: Term) -> Value:
+        if self.is_float:
+            test = "fcmp une" if relation == "ne" else f"fcmp o{relation}"
+        else:
+            test = "icmp " + ("" if relation in ("eq", "ne") else "s" if self.is_signed else "u") + relation
+        return self.emit(f"{test} {self}, {self.like(other).name}", "bool")
+
+    return method
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    """A register or a constant: a vector of `lanes` elements, or a scalar if `lanes` is 0. Addresses are int64s."""
+
+    function: Function
+    name: str
+    dtype: DType
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return type_of(self.dtype, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """The type as it stands in an intrinsic's name."""
+        element = _ELEMENTS[self.dtype]
+        return (f"v{self.lanes}" if self.lanes else "") + _SUFFIXES.get(element, element)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype not in ("bool", "uint8")
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def emit(self, instruction: str, dtype: DType | None = None) -> Value:
+        return self.function.emit(instruction, dtype or self.dtype, self.lanes)
+
+    def like(self, term: Term) -> Value:
+        return term if isinstance(term, Value) else self.function.constant(term, self.dtype, self.lanes)
+
+    __add__, __radd__ = _arithmetic("fadd", "add"), _arithmetic("fadd", "add", reflected=True)
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
+    __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", "sdiv"), _arithmetic("fdiv", "sdiv", reflected=True)
+    __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
+    __lt__, __le__, __gt__, __ge__ = _comparison("lt"), _comparison("le"), _comparison("gt"), _comparison("ge")
+    equals, differs = _comparison("eq"), _comparison("ne")
+
+    def __neg__(self) -> Value:
+        return self.emit(f"fneg {self}") if self.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def select(self, a: Term, b: Term) -> Value:
+        model = a if isinstance(a, Value) else b
+        assert isinstance(model, Value)
+        return model.emit(f"select {self}, {model.like(a)}, {model.like(b)}")
+
+    def intrinsic(self, name: str, *others: Term) -> Value:
+        return self.function.call(f"llvm.{name}.{self.suffix}", self.dtype, self.lanes, self, *map(self.like, others))
+
+    def fma(self, factor: Term, term: Term) -> Value:
+        """`self * factor + term`, with one rounding if the processor can."""
+        return self.intrinsic("fmuladd", factor, term)
+
+    def convert(self, instruction: str, dtype: DType) -> Value:
+        return self.emit(f"{instruction} {self} to {type_of(dtype, self.lanes)}", dtype)
+
+    def bits(self) -> Value:
+        return self.convert("bitcast", SAME_WIDTH_INTEGER[self.dtype])
+
+    def any(self) -> Value:
+        return self.function.call(f"llvm.vector.reduce.or.{self.suffix}", "bool", 0, self)
+
+    def lane(self, index: Value | int) -> Value:
+        return self.function.emit(f"extractelement {self}, {self.function.word(index)}", self.dtype, 0)
+
+    def with_lane(self, index: Value | int, element: Value) -> Value:
+        return self.emit(f"insertelement {self}, {element}, {self.function.word(index)}")
+
+    def shuffle(self, order: Sequence[int], other: Value | None = None) -> Value:
+        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {k}' for k in order)}>"
+        second = other or self.function.undefined(self.dtype, self.lanes)
+        return self.function.emit(f"shufflevector {self}, {second}, {mask}", self.dtype, len(order))
+
+    def splat(self, lanes: int) -> Value:
+        return self.function.undefined(self.dtype, lanes).with_lane(0, self).shuffle([0] * lanes)
+
+
+@dataclass
+class Phi:
+    """A value that depends on which block control came from."""
+
+    value: Value
+    sources: list[str] = field(default_factory=list)
+
+    def comes(self, value: Value, block: str | None = None) -> None:
+        self.sources.append(f"[{value.name}, %{block or value.function.block}]")
+
+    def __str__(self) -> str:
+        return f"{self.value.name} = phi {self.value.type} {', '.join(self.sources)}"
+
+
+@dataclass
+class Loop:
+    index: Value
+    carried: list[Value]
+    """Read in the body and assigned at its end; after the loop, the last values."""
+
+
+class Module:
+    def __init__(self) -> None:
+        self.functions: dict[str, Function] = {}
+        self.declarations: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        declared = (text for name, text in self.declarations.items() if name not in self.functions)
+        return "\n".join([*declared, *map(str, self.functions.values())])
+
+
+class Function:
+    """A function under construction. By default its parameters and its result are words."""
+
+    def __init__(self, module: Module, name: str, parameters: int | Sequence[tuple[DType, int]]) -> None:
+        self.module, self.name = module, name
+        types: Sequence[tuple[DType, int]] = [("int64", 0)] * parameters if isinstance(parameters, int) else parameters
+        self.parameters = [Value(self, f"%p{k}", *pair) for k, pair in enumerate(types)]
+        self.block = "entry"
+        self._lines: list[str | Phi] = ["entry:"]
+        self._numbers = itertools.count()
+        self._result_type = "i64"
+        module.functions[name] = self
+
+    def __str__(self) -> str:
+        head = f"define {self._result_type} @{self.name}({', '.join(map(str, self.parameters))})"
+        return "\n".join([f'{head} nounwind "min-legal-vector-width"="512" {{', *map(str, self._lines), "}"])
+
+    def emit(self, instruction: str, dtype: DType, lanes: int) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, name, dtype, lanes)
+
+    def constant(self, number: float, dtype: DType, lanes: int) -> Value:
+        if dtype in FLOATS:  # LLVM spells every float as the bits of a double
+            text = "0x" + struct.pack(">d", float(np.dtype(dtype).type(number))).hex()
+        else:
+            text = str(bool(number)).lower() if dtype == "bool" else str(int(number))
+        return Value(self, f"splat ({_ELEMENTS[dtype]} {text})" if lanes else text, dtype, lanes)
+
+    def word(self, number: Value | int) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, "int64", 0)
+
+    def undefined(self, dtype: DType, lanes: int) -> Value:
+        return Value(self, "poison", dtype, lanes)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """The mask of the lanes below `count`, which is less than 2^31."""
+        numbers = Value(self, f"<{', '.join(f'i32 {k}' for k in range(lanes))}>", "int32", lanes)
+        return numbers < count.convert("trunc", "int32").splat(lanes)
+
+    def call(self, name: str, dtype: DType, lanes: int, *arguments: Value) -> Value:
+        result = type_of(dtype, lanes)
+        self.module.declarations[name] = f"declare {result} @{name}({', '.join(a.type for a in arguments)}) nounwind"
+        return self.emit(f"call {result} @{name}({', '.join(map(str, arguments))})", dtype, lanes)
+
+    def _pointer(self, address: Value, offset: Value | int) -> str:
+        # As an offset from a pointer, rather than a sum of integers, the back end strength-reduces it.
+        base = self.emit(f"inttoptr {address} to ptr", "int64", 0)
+        return "ptr " + self.emit(f"getelementptr i8, ptr {base.name}, {self.word(offset)}", "int64", 0).name
+
+    def load(self, address: Value, offset: Value | int, dtype: DType = "int64", lanes: int = 0) -> Value:
+        instruction = f"load {type_of(dtype, lanes)}, {self._pointer(address, offset)}, align {ITEMSIZE[dtype]}"
+        return self.emit(instruction, dtype, lanes)
+
+    def store(self, value: Value, address: Value, offset: Value | int, mask: Value | None = None) -> None:
+        place, alignment = self._pointer(address, offset), ITEMSIZE[value.dtype]
+        if mask is None:
+            self._lines.append(f"store {value}, {place}, align {alignment}")
+        else:
+            name = f"llvm.masked.store.{value.suffix}.p0"
+            self.module.declarations[name] = f"declare void @{name}({value.type}, ptr, i32, {mask.type})"
+            self._lines.append(f"call void @{name}({value}, {place}, i32 {alignment}, {mask})")
+
+    def label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def begin(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self.block = label
+
+    def jump(self, label: str) -> None:
+        self._lines.append(f"br label %{label}")
+
+    def branch(self, condition: Value, if_true: str, if_false: str, *, likely: bool | None = None) -> None:
+        weights = {None: "", True: "i32 30, i32 1", False: "i32 1, i32 1000"}[likely]
+        hint = weights and f', !prof !{{!"branch_weights", {weights}}}'
+        self._lines.append(f"br {condition}, label %{if_true}, label %{if_false}{hint}")
+
+    def phi(self, first: Value, block: str) -> Phi:
+        phi = Phi(Value(self, f"%v{next(self._numbers)}", first.dtype, first.lanes))
+        phi.comes(first, block)
+        self._lines.append(phi)
+        return phi
+
+    def finish(self, result: Value | int = 0) -> None:
+        result = self.word(result)
+        self._result_type = result.type
+        self._lines.append(f"ret {result}")
+
+    @contextmanager
+    def loop(self, end: Value | int, *carried: Value, step: int = 1) -> Iterator[Loop]:
+        """A loop from 0 that runs at least once."""
+        before, head, after = self.block, self.label(), self.label()
+        self.jump(head)
+        self.begin(head)
+        index, *phis = (self.phi(value, before) for value in (self.word(0), *carried))
+        yield (loop := Loop(index.value, [phi.value for phi in phis]))
+        following = index.value + step
+        for phi, value in zip((index, *phis), (following, *loop.carried), strict=True):
+            phi.comes(value)
+        self.branch(following < end, head, after)
+        self.begin(after)
+
+    def amended(
+        self,
+        condition: Value,
+        values: Sequence[Value],
+        amend: Callable[[], Sequence[Value]],
+        *,
+        likely: bool | None = None,
+    ) -> list[Value]:
+        """`amend()` if the condition holds, else `values`."""
+        before, inside, after = self.block, self.label(), self.label()
+        self.branch(condition, inside, after, likely=likely)
+        self.begin(inside)
+        others, last = amend(), self.block
+        self.jump(after)
+        self.begin(after)
+        phis = [self.phi(value, before) for value in values]
+        for phi, other in zip(phis, others, strict=True):
+            phi.comes(other, last)
+        return [phi.value for phi in phis]

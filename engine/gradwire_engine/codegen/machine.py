@@ -1,0 +1,63 @@
+"""Machine code for this processor, freed when the last program that uses it goes."""
+
+import functools
+import threading
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from gradwire_engine.codegen.ir import Module
+
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The vector unit that code is written for. Any choice runs anywhere; the host's own is the fastest."""
+
+    width: int
+    """In bytes."""
+    registers: int
+
+
+@functools.cache
+def host_vectors() -> Vectors:
+    features = llvm.get_host_cpu_features()
+    if features.get("avx512f"):
+        return Vectors(64, 32)
+    if features.get("avx"):
+        return Vectors(32, 16)
+    return Vectors(16, 16 if features.get("sse2") else 32)
+
+
+def _target_machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    return target.create_target_machine(cpu=cpu, features=features, opt=1, codemodel="jitdefault", jit=True)
+
+
+_shared_machine = functools.cache(_target_machine)
+
+
+class MachineCode:
+    """A module's functions, loaded.
+
+    Memory stays level only this way: no IR passes, one shared target machine to emit objects, and an empty engine of
+    its own for each object, which is freed with this.
+    """
+
+    def __init__(self, module: Module) -> None:
+        text = str(module)
+        with _lock:
+            # A context keeps every type and constant that it has seen, so each module gets its own.
+            with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+                parsed.triple, parsed.data_layout = _shared_machine().triple, str(_shared_machine().target_data)
+                code = _shared_machine().emit_object(parsed)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self.addresses: dict[str, int] = {
+                name: self._engine.get_function_address(name) for name in module.functions
+            }

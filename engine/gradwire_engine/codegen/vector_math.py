@@ -1,0 +1,217 @@
+"""Elementary functions on whole vectors, for every input: subnormals, infinities and NaN too.
+
+Each reduces its argument to a short interval and sums a Taylor series there. `docs/numerics.md` gives the errors.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from gradwire_engine.codegen.ir import Function, Term, Value
+
+_LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552")
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747229615")
+
+
+def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
+    """Floats that sum to `number`. All but the last are short, so their products with a small integer are exact."""
+    pieces = []
+    for k in range(1, count):
+        pieces.append(math.floor(number * 2 ** (bits * k)) / 2 ** (bits * k))
+        number -= Fraction(pieces[-1])
+    return [*pieces, float(number)]
+
+
+@dataclass(frozen=True)
+class _Format:
+    mantissa: int
+    bias: int
+    ln2: Sequence[float]
+    exp_terms: int
+    log_terms: int
+    sine_terms: int
+
+
+_FORMATS = {
+    "float32": _Format(23, 127, _pieces(_LN2, 14, 2), exp_terms=6, log_terms=4, sine_terms=4),
+    "float64": _Format(52, 1023, _pieces(_LN2, 40, 2), exp_terms=12, log_terms=10, sine_terms=8),
+}
+
+
+def from_c_library(name: str, *arguments: Value) -> Value:
+    """A function of doubles, applied lane by lane. Its loop is written once a module."""
+    first = arguments[0]
+    module, each = first.function.module, f"{name}.each.{first.suffix}"
+    if each not in module.functions:
+        function = Function(module, each, [(first.dtype, first.lanes)] * len(arguments))
+        narrow = first.dtype == "float32"
+        with function.loop(first.lanes, function.parameters[0]) as loop:
+            lanes = [vector.lane(loop.index) for vector in function.parameters]
+            result = function.call(name, "float64", 0, *(x.convert("fpext", "float64") if narrow else x for x in lanes))
+            loop.carried = [
+                loop.carried[0].with_lane(loop.index, result.convert("fptrunc", "float32") if narrow else result)
+            ]
+        function.finish(loop.carried[0])
+    return first.function.call(each, first.dtype, first.lanes, *arguments)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first. Long ones run as their even and odd halves side by side, which halves the latency."""
+    if len(coefficients) > 7:
+        square = x * x
+        return _polynomial(square, coefficients[1::2]).fma(x, _polynomial(square, coefficients[::2]))
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.fma(x, coefficient)
+    return result
+
+
+def _at_most(x: Value, limit: Term) -> Value:
+    return (x > limit).select(limit, x)  # in this form a NaN passes
+
+
+def _magnitude(x: Value) -> Value:
+    return x.intrinsic("fabs")
+
+
+def _split_exponential(x: Value) -> tuple[Value, Value]:
+    """`n` and `q` such that `exp(x) = 2^n * (1 + q)`. `n` is an integer whose low bits hold `n + 2 * bias`."""
+    form = _FORMATS[x.dtype]
+    rounder = 1.5 * 2**form.mantissa + 2 * form.bias  # adding it leaves a whole number in the lowest bits
+    shifted = x.fma(math.log2(math.e), rounder)
+    n = shifted - rounder
+    r = n.fma(-form.ln2[1], n.fma(-form.ln2[0], x))
+    series = _polynomial(r, [1 / math.factorial(k + 2) for k in range(form.exp_terms)])
+    return shifted.bits(), series.fma(r * r, r)
+
+
+def _power_of_two(biased: Value, like: Value) -> Value:
+    return (biased << _FORMATS[like.dtype].mantissa).convert("bitcast", like.dtype)
+
+
+def exp(x: Value) -> Value:
+    form = _FORMATS[x.dtype]
+    # Set aside, since a product that underflows takes a slow path on some processors, and masks are full of -inf.
+    vanishes = x < -(form.bias + form.mantissa) * math.log(2)
+    n, q = _split_exponential(vanishes.select(0, _at_most(x, (form.bias + 2) * math.log(2))))
+    half = n >> 1  # scaling in two steps reaches both the subnormals and infinity
+    scale = _power_of_two(half, x)
+    return vanishes.select(0, q.fma(scale, scale) * _power_of_two(n - half, x))
+
+
+def expm1(x: Value) -> Value:
+    form = _FORMATS[x.dtype]
+    n, q = _split_exponential((x < -40).select(-40, _at_most(x, (form.bias + 1.25) * math.log(2))))
+    half_scale = _power_of_two(n - (form.bias + 1), x)
+    return (_magnitude(x) < 2.0 ** -(form.mantissa + 1)).select(x, q.fma(half_scale, half_scale - 0.5) * 2)
+
+
+def tanh(x: Value) -> Value:
+    n, q = _split_exponential(_at_most(_magnitude(x), 20) * 2)
+    scale = _power_of_two(n - _FORMATS[x.dtype].bias, x)
+    grown = q.fma(scale, scale - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(-_magnitude(x))
+    return (x >= 0).select(1, small) / (small + 1)
+
+
+def softplus(x: Value) -> Value:
+    small = exp(-_magnitude(x))
+    large = small > math.sqrt(2) - 1  # then 1 + small is 2 * (1 + (small - 1) / 2), with no rounding to speak of
+    tail = _scaled_log1p(large.select(small.fma(0.5, -0.5), small), large.select(x.like(1), 0))
+    return (x < 0).select(0, x) + tail
+
+
+def _scaled_log1p(f: Value, exponent: Value, correction: Term = 0) -> Value:
+    """`exponent * log(2) + log(1 + f) + correction`, for `1 + f` within a factor `sqrt(2)` of 1."""
+    form = _FORMATS[f.dtype]
+    s = f / (f + 2)  # log(1 + f) = 2 atanh(s) = f - f^2 / 2 + s * (f^2 / 2 + the series)
+    square, half_square = s * s, f * f * 0.5
+    series = _polynomial(square, [2 / (2 * k + 3) for k in range(form.log_terms)]).fma(square, half_square)
+    small_terms = s.fma(series, exponent.fma(form.ln2[1], correction))
+    return exponent.fma(form.ln2[0], f - (half_square - small_terms))
+
+
+def log(x: Value, correction: Term = 0) -> Value:
+    form, kind = _FORMATS[x.dtype], np.dtype(x.dtype)
+    subnormal = x < float(np.finfo(kind).tiny)
+    root_half, one = (int(np.array(v, kind).view(f"i{kind.itemsize}")) for v in (math.sqrt(0.5), 1))
+    bits = subnormal.select(x * 2.0**form.mantissa, x).bits() + (one - root_half)
+    fraction = ((bits & (2**form.mantissa - 1)) + root_half).convert("bitcast", x.dtype)
+    # The exponent field becomes the low bits of a large float, as AVX2 cannot convert 64-bit integers.
+    large = x.like(2.0**form.mantissa)
+    exponent = ((bits >> form.mantissa) | large.bits()).convert("bitcast", x.dtype)
+    exponent -= subnormal.select(x.like(2.0**form.mantissa + form.bias + form.mantissa), 2.0**form.mantissa + form.bias)
+    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(_scaled_log1p(fraction - 1, exponent, correction), special)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    return x.equals(0).select(x, log(rounded, (x - (rounded - 1)) / rounded))
+
+
+def _sine(x: Value, quarter_turns: int, name: str) -> Value:
+    """`sin(x + quarter_turns * pi / 2)`. The angle is reduced in float64; a huge one is left to the C library."""
+    narrow, terms = x.dtype == "float32", _FORMATS[x.dtype].sine_terms
+    r = x.convert("fpext", "float64") if narrow else x
+    rounder = 1.5 * 2**52
+    shifted = r.fma(2 / math.pi, rounder)
+    n, quadrant = shifted - rounder, shifted.bits() + quarter_turns
+    for piece in _pieces(_HALF_PI, 32, 2 if narrow else 4):
+        r = n.fma(-piece, r)
+    if narrow:
+        r, quadrant = r.convert("fptrunc", "float32"), quadrant.convert("trunc", "int32")
+    square = r * r
+    odd = _polynomial(square, [(-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(terms)]).fma(square * r, r)
+    even = _polynomial(square, [(-1) ** (k + 1) / math.factorial(2 * k + 2) for k in range(terms + 1)]).fma(square, 1)
+    result = (quadrant & 1).equals(0).select(odd, even)
+    result = (quadrant & 2).equals(0).select(result, -result)
+    huge = _magnitude(x) > 2.0**20
+    return x.function.amended(
+        huge.any(), [result], lambda: [huge.select(from_c_library(name, x), result)], likely=False
+    )[0]
+
+
+def sin(x: Value) -> Value:
+    return x.equals(0).select(x, _sine(x, 0, "sin"))  # keeps the sign of a zero
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1, "cos")
+
+
+_ERFC_END = 10.1  # where float32's erfc has become 0
+
+
+@functools.cache
+def _erfc_coefficients() -> list[float]:
+    """`erfc(x) * exp(x^2) / t` as a polynomial in `t - 0.6`, where `t = 2 / (2 + x)`."""
+
+    def scaled(points: Sequence[float]) -> list[float]:
+        return [math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2) / t for t in np.add(points, 0.6)]
+
+    fit = np.polynomial.Chebyshev.interpolate(scaled, 10, domain=[2 / (2 + _ERFC_END) - 0.6, 0.4])  # type: ignore[call-overload]
+    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def erfc(x: Value) -> Value:
+    if x.dtype == "float64":
+        return from_c_library("erfc", x)
+    a = _at_most(_magnitude(x), _ERFC_END)
+    t = 2 / (a + 2)
+    # The square's rounding error would be magnified by exp, so `a` is split into a short head and the rest.
+    head = (a.bits() & -(1 << 12)).convert("bitcast", x.dtype)
+    rest = (head - a) * (head + a)
+    scaled = (
+        _polynomial(t - 0.6, _erfc_coefficients()) * t * _polynomial(rest, [1 / math.factorial(k) for k in range(5)])
+    )
+    tail = scaled * exp(-(head * head))
+    return (x < 0).select(2 - tail, tail)

@@ -1,0 +1,68 @@
+"""Lowering for the primitives that the runtime has a kernel for."""
+
+import math
+
+from gradwire_engine.compiler.lowering import Lowering, lower, result_of
+from gradwire_engine.compiler.statements import Instruction, Source, chunks_for
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.sizes import whole
+from gradwire_engine.core.tensor import Node
+from gradwire_engine.primitives.indexing import CheckIndices, Gather, Iota, Scatter
+from gradwire_engine.primitives.random import Uniform
+from gradwire_engine.runtime.kernels import basic, indexing, random
+
+
+@lower.register
+def _iota(op: Iota, program: Lowering, node: Node) -> Source:
+    target = result_of(node)
+    program.emit(Instruction(basic.iota, [target, target.count], [target]))
+    return target
+
+
+@lower.register
+def _check_indices(op: CheckIndices, program: Lowering, node: Node) -> Source:
+    target, size = result_of(node), int(op.size)
+
+    def failure(index: int) -> GraphError:
+        expected = f"expected {-size if op.wraps else 0} to {size - 1}" if size else "the axis is empty"
+        place = f"node {op.owner!r}: " if op.owner else ""
+        return GraphError(
+            f"{place}{op.noun} {index} is out of range: {expected}", code="index_out_of_range", node=op.owner
+        )
+
+    words = [target, program.contiguous(node.inputs[0]), target.count, size, op.wraps]
+    program.emit(Instruction(indexing.check_indices, words, [target], failure=failure))
+    return target
+
+
+@lower.register
+def _gather(op: Gather, program: Lowering, node: Node) -> Source:
+    table, indices, target = program.view(node.inputs[0]), program.contiguous(node.inputs[1]), result_of(node)
+    batch, count, width = target.shape
+    if width > 1 and table.strides[2] != 1:
+        table = program.contiguous(node.inputs[0])
+    size, chunks = table.itemsize, chunks_for(batch * count * (width * table.itemsize / 2 + 100), batch * count)
+    words = [batch, count, width * size, table.strides[0] * size, table.strides[1] * size, chunks]
+    program.emit(Instruction(indexing.gather, [target, table, indices, *words], [target], chunks))
+    return target
+
+
+@lower.register
+def _scatter(op: Scatter, program: Lowering, node: Node) -> Source:
+    values, indices = map(program.contiguous, node.inputs)
+    target = program.zeros(whole(node.outputs[0].shape), values.dtype)
+    chunks = chunks_for(values.count * 10, values.shape[0])
+    words = [*values.shape, int(op.rows), values.itemsize if values.dtype in FLOATS else 0, chunks]
+    program.emit(Instruction(indexing.scatter_add, [target, values, indices, *words], [target], chunks))
+    return target
+
+
+@lower.register
+def _uniform(op: Uniform, program: Lowering, node: Node) -> Source:
+    keys, target = program.contiguous(node.inputs[0]), result_of(node)
+    count = math.prod(whole(op.shape))
+    chunks = chunks_for(target.count * 15, count)
+    words = [target.count // count, keys.shape[-1], count, target.itemsize, op.stream, chunks]
+    program.emit(Instruction(random.uniform, [target, keys, *words], [target], chunks))
+    return target

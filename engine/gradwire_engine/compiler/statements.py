@@ -1,0 +1,157 @@
+"""The compiler's middle form: statements that read and write strided views of buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias
+
+from gradwire_engine.core.dtypes import ITEMSIZE, DType
+from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.primitives.base import Literal
+from gradwire_engine.primitives.layout import Window
+
+_CHUNK_WORK = 50_000
+_MOST_CHUNKS = 32
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    """In bytes."""
+    base: int | None = None
+    """Its entry in a run's table of addresses; None if it lies in the arena."""
+
+
+class View(NamedTuple):
+    """Strides and the offset count elements."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def fresh(shape: tuple[int, ...], dtype: DType, base: int | None = None) -> View:
+        return View(Buffer(math.prod(shape) * ITEMSIZE[dtype], base), dtype, shape, _row_major(shape))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def is_contiguous(self) -> bool:
+        view = self.squeezed()
+        return view.strides == _row_major(view.shape)
+
+    @property
+    def is_whole_buffer(self) -> bool:
+        return self.is_contiguous and self.count * self.itemsize == self.buffer.size
+
+    def squeezed(self) -> View:
+        return self.permuted([axis for axis, size in enumerate(self.shape) if size != 1]) if 1 in self.shape else self
+
+    def permuted(self, axes: Sequence[int]) -> View:
+        return self._replace(shape=tuple([self.shape[k] for k in axes]), strides=tuple([self.strides[k] for k in axes]))
+
+    def broadcast(self, shape: tuple[int, ...]) -> View:
+        if shape == self.shape:
+            return self
+        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(own)) + tuple(own))
+
+    def window(self, window: Window) -> View:
+        def distance(steps: tuple[int, ...]) -> int:
+            return sum(step * stride for step, stride in zip(steps, self.strides, strict=True))
+
+        strides = tuple(map(distance, window.steps))
+        return View(
+            self.buffer, self.dtype, tuple(map(int, window.shape)), strides, self.offset + distance(window.start)
+        )
+
+    def reshaped(self, shape: tuple[int, ...]) -> View | None:
+        """The same elements in another shape, if strides can say that."""
+        runs = [list(axis) for axis in zip(*self.squeezed()[2:4], strict=True)]
+        strides = []
+        for size in reversed(shape):
+            while size > 1 and runs[-1][0] % size:
+                inner, stride = runs.pop()
+                if runs[-1][1] != inner * stride:
+                    return None
+                runs[-1] = [runs[-1][0] * inner, stride]
+            strides.append(runs[-1][1] if size > 1 else 0)
+            if size > 1:
+                runs[-1] = [runs[-1][0] // size, runs[-1][1] * size]
+                if runs[-1][0] == 1:
+                    runs.pop()
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
+
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+Source: TypeAlias = View | Literal
+
+
+@dataclass(eq=False)
+class Assignment:
+    """`target = function(*sources)` at each element. All views have one shape, with no axis of size 1."""
+
+    function: str
+    target: View
+    sources: Sequence[Source]
+    combiner: str | None = None
+    """Reduces along the axes on which the target does not move."""
+    accumulates: bool = False
+    """Adds to what the target holds."""
+    is_piece: bool = False
+    """Writes a part of the buffer that no other piece does."""
+
+    @property
+    def reads(self) -> list[View]:
+        return [source for source in self.sources if isinstance(source, View)]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.target]
+
+
+class Kernel(Protocol):
+    address: int
+
+
+@dataclass(eq=False)
+class Instruction:
+    """A call to a kernel. A view among its words stands for two: its base and its offset in bytes.
+
+    With no kernel it only orders other statements.
+    """
+
+    kernel: Kernel | None
+    words: Sequence[View | int] = ()
+    writes: Sequence[View] = ()
+    chunks: int = 1
+    failure: Callable[[int], GradwireError] | None = None
+    reads: Sequence[View] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reads = [word for word in self.words if isinstance(word, View)]
+
+
+Statement: TypeAlias = Assignment | Instruction
+
+
+def chunks_for(work: float, most: int) -> int:
+    """How many chunks to cut work into, counted in plain operations on elements.
+
+    It depends on shapes alone, never on the threads at hand, so results do not either.
+    """
+    chunks = min(int(work // _CHUNK_WORK), _MOST_CHUNKS, most)
+    return 1 << chunks.bit_length() - 1 if chunks > 1 else 1

@@ -1,0 +1,91 @@
+"""Arrays as callers send them: numbers, nested lists, or packed bytes."""
+
+import base64
+import binascii
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import DTYPES, FLOATS, INTEGER_RANGE, ITEMSIZE, Array, DType
+from gradwire_engine.core.errors import GraphError, quote, suggestion
+from gradwire_engine.core.memory import allocate
+from gradwire_engine.core.sizes import MAX_RANK, show
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_PACKED_FIELDS = {"dtype", "shape", "data"}
+
+
+def read_array(value: object, dtype: DType) -> Array:
+    """A copy of `value` with this type, in memory that kernels may read."""
+    array = parse_array(value)
+    if dtype not in FLOATS and array.dtype != dtype:
+        _check_fits(array, dtype)
+    result = allocate(array.shape, dtype)
+    with np.errstate(over="ignore"):
+        np.copyto(result, array, casting="unsafe")
+    return result
+
+
+def parse_array(value: object) -> Array:
+    """`value` as an array of whichever type holds it, without a copy where that can be avoided."""
+    if isinstance(value, Mapping):
+        return _unpack(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise _bad(f"its lists must have equal lengths at each depth, and nest at most {MAX_RANK} deep") from None
+    if array.ndim > MAX_RANK:
+        raise _bad(f"it has {array.ndim} axes, and the limit is {MAX_RANK}")
+    if array.dtype.kind in "biuf":
+        return array
+    cells = np.asarray(value, dtype=object)
+    return np.array([_number(cell) for cell in cells.flat], np.float64).reshape(cells.shape)
+
+
+def _number(cell: object) -> float:
+    if isinstance(cell, str) and cell in NON_FINITE:
+        return NON_FINITE[cell]
+    if isinstance(cell, int | float):
+        return float(cell)
+    raise _bad(f'{quote(cell)} is not a number, "NaN", "Infinity" or "-Infinity"')
+
+
+def _unpack(packed: Mapping[str, Any]) -> Array:
+    if packed.keys() != _PACKED_FIELDS:
+        raise _bad(f"the packed form has the fields dtype, shape and data, got {quote(list(packed))}")
+    dtype, shape, data = packed["dtype"], packed["shape"], packed["data"]
+    if dtype not in DTYPES:
+        raise _bad(f"unknown dtype {quote(dtype)}{suggestion(str(dtype), DTYPES)}")
+    sizes_are_valid = isinstance(shape, list | tuple) and all(type(n) is int and 0 <= n < 2**31 for n in shape)
+    if not sizes_are_valid or len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 2**56:
+        raise _bad(f"shape must be a list of at most {MAX_RANK} sizes, got {quote(shape)}")
+    if isinstance(data, str):
+        try:
+            data = base64.b64decode(data)
+        except (binascii.Error, ValueError) as error:
+            raise _bad(f"data is not base64: {error}") from None
+    if not isinstance(data, bytes):
+        raise _bad(f"data must be bytes, or base64 text, got {quote(data)}")
+    if len(data) != (expected := math.prod(shape) * ITEMSIZE[dtype]):
+        raise _bad(f"{dtype}{show(shape)} takes {expected} bytes, got {len(data)}")
+    if dtype == "bool":  # kernels count on every true being the byte 1
+        return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
+    return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape)
+
+
+def _check_fits(array: Array, dtype: DType) -> None:
+    low, high = INTEGER_RANGE[dtype]
+    if array.dtype.kind == "f":
+        fits = (array >= low) & (array < high + 1) & (np.trunc(array) == array)
+    else:
+        fits = np.asarray(array.dtype.kind == "b" or (array >= low) & (array <= high))
+    if not fits.all():
+        place = np.unravel_index(np.argmin(fits), array.shape)
+        where = f" at {show([int(index) for index in place])}" if place else ""
+        raise _bad(f"{dtype} holds whole numbers from {low} to {high}, got {array[place].item()}{where}")
+
+
+def _bad(reason: str) -> GraphError:
+    return GraphError(f"bad tensor: {reason}", code="bad_tensor")

@@ -1,0 +1,75 @@
+"""The errors that a caller can cause, and the wording that they share."""
+
+import difflib
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class GradwireError(Exception):
+    """A refusal: `detail` says why, `code` is stable, and `node` is the node at fault, if one is."""
+
+    code = "error"
+
+    def __init__(self, detail: str, *, code: str | None = None, node: str | None = None) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.code = code or self.code
+        self.node = node
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class GraphError(GradwireError, ValueError):
+    """A wrong graph, or a call that does not fit its graph."""
+
+    code = "invalid"
+
+
+class NonFiniteError(GradwireError, ArithmeticError):
+    """A NaN or an infinity where the call needs finite numbers."""
+
+    code = "non_finite"
+
+
+class LimitError(GradwireError):
+    """A request past a size limit."""
+
+    code = "too_large"
+
+
+@contextmanager
+def blaming(node: str | None) -> Iterator[None]:
+    """Lay an error that names no node yet at this node's door."""
+    try:
+        yield
+    except GradwireError as error:
+        if error.node is None and node is not None:
+            error.node, error.detail = node, f"node {quote(node)}: {error.detail}"
+        raise
+
+
+def quote(value: object) -> str:
+    """A caller's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message that names the known word nearest to `word`; empty if none is near."""
+    by_plain_form = {_plain(name): name for name in known}
+    nearest = difflib.get_close_matches(_plain(word[:100]), by_plain_form, n=1)
+    if nearest:
+        return f"; did you mean {quote(by_plain_form[nearest[0]])}?"
+    if 0 < len(by_plain_form) <= 12:
+        return f"; known: {', '.join(by_plain_form.values())}"
+    return ""
+
+
+def unknown(kind: str, word: str, known: Iterable[str]) -> GraphError:
+    return GraphError(f"unknown {kind} {quote(word)}{suggestion(word, known)}", code=f"unknown_{kind}")
+
+
+def _plain(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold()

@@ -1,0 +1,97 @@
+"""A layer is an op with parameters of its own, which it declares once it has seen its input's shape."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, dataclass_transform, get_type_hints
+
+from pydantic import create_model
+
+from gradwire_engine.core.dtypes import DType
+from gradwire_engine.core.initializers import Initializer
+from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.operation import Attributes, Call, Operation, Result
+from gradwire_engine.core.scope import current_scope
+from gradwire_engine.core.sizes import Size, mismatch, show
+from gradwire_engine.core.tensor import Tensor
+
+LAYERS: dict[str, type["Layer"]] = {}
+
+
+class _LayerOperation(Operation):
+    """Its inputs are those of the layer's `__call__`, and its attributes the layer's fields."""
+
+    def __init__(self, layer: type["Layer"], body: Callable[..., Result]) -> None:
+        super().__init__(layer.__name__, body, inspect.getdoc(layer) or "")
+        self._layer = layer
+
+    @functools.cached_property
+    def attributes(self) -> type[Attributes]:
+        hints = get_type_hints(self._layer, include_extras=True)
+        fields: Any = {
+            field.name: (hints[field.name], ... if field.default is dataclasses.MISSING else field.default)
+            for field in dataclasses.fields(self._layer)
+            if field.name not in Layer.__dataclass_fields__
+        }
+        return create_model(self.name, __base__=Attributes, **fields)
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
+class _Fields:
+    """Tells type checkers that every layer is a dataclass."""
+
+
+@dataclasses.dataclass(eq=False)
+class Layer(_Fields):
+    """A subclass lists its attributes as fields, and computes in `__call__`. Calling one twice shares its parameters."""
+
+    operation: ClassVar[Operation]
+
+    name: str | None = dataclasses.field(default=None, kw_only=True)
+    parameters: dict[str, Tensor] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        dataclasses.dataclass(eq=False)(cls)
+        if abstract:
+            return
+        body = inspect.unwrap(cls.__call__)
+        cls.operation = _LayerOperation(cls, body)
+        LAYERS[cls.__name__] = cls
+
+        @functools.wraps(body)
+        def call(self: Layer, *inputs: object, **named_inputs: object) -> Result:
+            return self._record(inputs, named_inputs)
+
+        setattr(cls, "__call__", call)  # noqa: B010 - a plain assignment would not type-check
+
+    def __post_init__(self) -> None:
+        checked = self.operation.read_attributes(self.settings())
+        vars(self).update(checked)
+
+    def settings(self) -> dict[str, object]:
+        """The attributes that are not at their defaults."""
+        fields = self.operation.attributes.model_fields
+        return {name: getattr(self, name) for name, field in fields.items() if getattr(self, name) != field.default}
+
+    def parameter(
+        self, name: str, shape: Sequence[Size], init: Initializer, dtype: DType, *, requires_grad: bool = True
+    ) -> Tensor:
+        scope = current_scope()
+        if scope.phase == "expanding":
+            return scope.expanded[self.parameters[name]]
+        if name not in self.parameters:
+            if any(isinstance(size, str) for size in shape):
+                raise mismatch(f"its {name} would have shape {show(shape)}, but a parameter's sizes must be fixed")
+            leaf = Parameter.read({"shape": shape, "dtype": dtype, "init": init, "requires_grad": requires_grad})
+            self.parameters[name] = leaf.tensor(None)
+        if self.parameters[name].shape != tuple(shape):
+            raise mismatch(f"it shares a {name} of shape {show(self.parameters[name].shape)}, but needs {show(shape)}")
+        return self.parameters[name]
+
+    def _record(self, inputs: Sequence[object], named_inputs: dict[str, object]) -> Result:
+        arguments = self.operation.bind(inputs, named_inputs)
+        if named_inputs:
+            raise TypeError(f"{self.operation.name} has no input {next(iter(named_inputs))!r}")
+        body = functools.partial(self.operation.body, self)
+        return Call(self.operation, body, arguments, self.settings(), self.parameters, self.name).record()

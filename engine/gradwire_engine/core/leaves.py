@@ -1,0 +1,152 @@
+"""Inputs, parameters and constants: the nodes that hold numbers."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import AfterValidator, Field, WithJsonSchema
+
+from gradwire_engine.core.arrays import read_array
+from gradwire_engine.core.dtypes import DTYPES, FLOATS, Array, DType
+from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.initializers import AnyInitializer
+from gradwire_engine.core.memory import frozen
+from gradwire_engine.core.scope import current_scope
+from gradwire_engine.core.sizes import MAX_RANK, UNKNOWN, Shape, Size, mismatch, shapes_differ, show, whole
+from gradwire_engine.core.tensor import Node, Tensor
+from gradwire_engine.core.validation import Record
+
+
+def _size_name(name: str) -> str:
+    if not name.isidentifier():
+        raise ValueError(f"a size is a whole number or a name such as 'batch', got {quote(name)}")
+    return name
+
+
+Extent: TypeAlias = Annotated[int, Field(ge=0, lt=2**48)]
+SizeName: TypeAlias = Annotated[str, AfterValidator(_size_name)]
+TensorData: TypeAlias = Annotated[Any, WithJsonSchema({"$ref": "#/components/schemas/Tensor"})]
+
+
+class Leaf(Record):
+    field_word: ClassVar[str] = "attribute"
+    op: ClassVar[str]
+
+    value: TensorData = None
+    dtype: DType | None = None
+    """Default: the graph's."""
+
+    def tensor(self, name: str | None) -> Tensor:
+        """Check this leaf, and give the tensor that stands for it."""
+        dtype = self.dtype or current_scope().float_type
+        leaf = self if self.value is None else self.holding(frozen(read_array(self.value, dtype)))
+        tensor = Node(leaf, (), [(leaf.checked_shape(dtype), dtype)]).outputs[0]
+        tensor.name = name
+        return tensor
+
+    def holding(self, value: Array) -> Self:
+        return self.model_copy(update={"value": value})
+
+    def checked_shape(self, dtype: DType) -> Shape:
+        raise NotImplementedError
+
+    def _fitting(self, declared: Sequence[Size] | None) -> Shape:
+        actual: Shape | None = None if self.value is None else self.value.shape
+        if declared is None:
+            return actual or ()
+        if actual is not None and shapes_differ(declared, actual):
+            raise mismatch(f"its shape is {show(declared)}, but its value has shape {show(actual)}")
+        return tuple(declared)
+
+
+class Input(Leaf):
+    """Data. It comes with each call, or stays in the session."""
+
+    op: ClassVar[str] = "input"
+
+    shape: Annotated[Sequence[Extent | SizeName | None], Field(max_length=MAX_RANK)] | None = None
+    """Whole numbers, names that each call binds, or null for any size. Default: that of `value`, else scalar."""
+
+    def checked_shape(self, dtype: DType) -> Shape:
+        return self._fitting(self.shape and [UNKNOWN if size is None else size for size in self.shape])
+
+
+class Parameter(Leaf):
+    """State that an optimizer moves. It starts at `value`, or has a `shape` that `init` fills."""
+
+    op: ClassVar[str] = "parameter"
+
+    shape: Annotated[Sequence[Extent], Field(max_length=MAX_RANK)] | None = None
+    init: AnyInitializer | None = None
+    requires_grad: bool = True
+    """False freezes it: optimizers and the default `wrt` pass it by."""
+
+    def checked_shape(self, dtype: DType) -> Shape:
+        if self.value is None and (self.shape is None or self.init is None):
+            raise GraphError('a parameter needs a value, or a shape and an init such as {"kind": "zeros"}')
+        shape = self._fitting(self.shape)
+        if self.init:
+            self.init.check(whole(shape))
+        return shape
+
+
+class Constant(Leaf):
+    """A value that never changes."""
+
+    op: ClassVar[str] = "constant"
+
+    value: TensorData
+
+    def checked_shape(self, dtype: DType) -> Shape:
+        if self.value is None:
+            raise GraphError("a constant needs a value")
+        return self._fitting(None)
+
+
+LEAVES: dict[str, type[Leaf]] = {kind.op: kind for kind in (Input, Parameter, Constant)}
+
+
+def is_trainable(tensor: Tensor) -> bool:
+    return isinstance(tensor.node.op, Parameter) and tensor.node.op.requires_grad and tensor.dtype in FLOATS
+
+
+def input(
+    name: str,
+    shape: Sequence[int | str | None] | None = None,
+    *,
+    dtype: DType | None = None,
+    value: ArrayLike | None = None,
+) -> Tensor:
+    """Data. A size may be a name, such as "batch", that each call binds anew."""
+    return _leaf(Input, name, shape=shape, dtype=dtype or _kept_type(value), value=value)
+
+
+def parameter(
+    name: str,
+    value: ArrayLike | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+    init: AnyInitializer | None = None,
+    dtype: DType | None = None,
+    requires_grad: bool = True,
+) -> Tensor:
+    """State that an optimizer moves. It starts at `value`, or has a `shape` that `init` fills."""
+    return _leaf(Parameter, name, value=value, shape=shape, init=init, dtype=dtype, requires_grad=requires_grad)
+
+
+def constant(value: ArrayLike, *, dtype: DType | None = None, name: str | None = None) -> Tensor:
+    """A value that never changes. An array that is used as an op's input becomes one by itself."""
+    return _leaf(Constant, name, value=value, dtype=dtype or _kept_type(value))
+
+
+def _leaf(kind: type[Leaf], name: str | None, **attributes: object) -> Tensor:
+    with blaming(name):
+        return kind.read(attributes).tensor(name)
+
+
+def _kept_type(value: object) -> DType | None:
+    """NumPy integers and booleans stay what they are; all else takes the graph's type."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biu":
+        return None
+    return next((dtype for dtype in DTYPES if dtype == value.dtype.name), "int64")

@@ -1,0 +1,55 @@
+"""Memory that kernels may read. They load whole vectors, so every block has slack after its last element."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import ITEMSIZE, Array, DType
+from gradwire_engine.core.errors import LimitError
+
+ALIGNMENT = 64
+SLACK = 128
+MAX_BYTES = 8 << 30
+
+
+class _Block(np.ndarray):
+    """Marks an array's memory as aligned and followed by slack."""
+
+
+def allocate(shape: Sequence[int], dtype: DType) -> Array:
+    size = math.prod(shape) * ITEMSIZE[dtype]
+    check_bytes(size, "a tensor")
+    block = _Block(size + ALIGNMENT + SLACK, np.uint8)
+    return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Array:
+    array = allocate(shape, dtype)
+    array.fill(0)
+    return array
+
+
+def copied(array: Array) -> Array:
+    copy = allocate(array.shape, array.dtype.name)  # type: ignore[arg-type]
+    copy[...] = array
+    return copy
+
+
+def is_readable(array: Array) -> bool:
+    return isinstance(array.base, _Block) and array.flags.c_contiguous
+
+
+def frozen(array: Array) -> Array:
+    """Mark an array as shared: whoever would change it copies it first."""
+    array.flags.writeable = False
+    return array
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data
+
+
+def check_bytes(size: int, what: str) -> None:
+    if size > MAX_BYTES:
+        raise LimitError(f"{what} needs {size / 2**30:,.1f} GiB, and the limit is {MAX_BYTES >> 30} GiB")

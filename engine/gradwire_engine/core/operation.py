@@ -1,0 +1,174 @@
+"""One decorated function is a whole op: its JSON form, its checks, its formula function and its schema."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints
+
+import numpy as np
+from pydantic import create_model
+
+from gradwire_engine.core.errors import GraphError, GradwireError, quote
+from gradwire_engine.core.leaves import constant
+from gradwire_engine.core.scope import current_scope, entering
+from gradwire_engine.core.sizes import show
+from gradwire_engine.core.tensor import OPERATORS, Node, Number, Tensor
+from gradwire_engine.core.validation import Record
+
+P = ParamSpec("P")
+Result: TypeAlias = Tensor | tuple[Tensor, ...]
+R = TypeVar("R", bound=Result)
+Argument: TypeAlias = Tensor | Number | None
+
+OPERATIONS: dict[str, "Operation"] = {}
+ALIASES: dict[str, str] = {}
+
+
+class Attributes(Record):
+    field_word: ClassVar[str] = "attribute"
+
+
+class Operation:
+    """An op's signature: positional parameters are a node's inputs, keyword-only ones its attributes."""
+
+    def __init__(self, name: str, body: Callable[..., Result], description: str) -> None:
+        self.name, self.body, self.description = name, body, description
+        parameters = [p for p in inspect.signature(body).parameters.values() if p.name != "self"]
+        self.inputs = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self.rest = next((p for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        self.keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+        self.required = sum(p.default is p.empty for p in self.inputs)
+
+    @functools.cached_property
+    def attributes(self) -> type[Attributes]:
+        hints = get_type_hints(self.body, include_extras=True)
+        fields: Any = {p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in self.keywords}
+        return create_model(self.name, __base__=Attributes, **fields)
+
+    @property
+    def signature(self) -> str:
+        inputs = [p.name if p.default is p.empty else f"{p.name}=None" for p in self.inputs]
+        attributes = [
+            f"{name}={'...' if info.is_required() else repr(info.default)}"
+            for name, info in self.attributes.model_fields.items()
+        ]
+        return f"{self.name}({', '.join(inputs + ([f'*{self.rest.name}'] if self.rest else []) + attributes)})"
+
+    def record(self, inputs: Sequence[object], keywords: Mapping[str, object]) -> Result:
+        """Check a call and add it to the caller's graph."""
+        attributes = dict(keywords)
+        arguments = self.bind(inputs, attributes)
+        if attributes or self.keywords:
+            checked = self.read_attributes(attributes)
+            attributes = {name: getattr(checked, name) for name in attributes}
+        return Call(self, functools.partial(self.body, **attributes), arguments, attributes).record()
+
+    def read_attributes(self, attributes: Mapping[str, object]) -> Attributes:
+        try:
+            return self.attributes.read(attributes)
+        except GraphError as error:
+            raise GraphError(f"{self.name}: {error.detail}", code=error.code) from None
+
+    def bind(self, inputs: Sequence[object], keywords: dict[str, object]) -> tuple[Argument, ...]:
+        """The inputs by position. Those that were given by name are taken out of `keywords`."""
+        given = [*inputs, *(keywords.pop(p.name, None) for p in self.inputs[len(inputs) :])]
+        needed = given if self.rest else given[: self.required]
+        if not (self.rest or len(given) == len(self.inputs)) or any(entry is None for entry in needed):
+            count = sum(entry is not None for entry in given)
+            raise GraphError(
+                f"{self.name} got {count} input{'s' * (count != 1)}, but its form is {self.signature}",
+                code="wrong_inputs",
+            )
+        return tuple(map(as_argument, given))
+
+
+@dataclass(eq=False)
+class Call:
+    """What a recorded node holds: enough to write it as JSON, and to run its body again in each program."""
+
+    operation: Operation
+    body: Callable[..., Result]
+    arguments: tuple[Argument, ...]
+    attributes: Mapping[str, object]
+    parameters: Mapping[str, Tensor] | None = None
+    """A layer's parameters, which its body declares when it is first checked."""
+    layer_name: str | None = None
+    owner: str | None = None
+    ordinal: int = 0
+    result_type: type = Tensor
+    sizes: set[str] = field(default_factory=set)
+    """The named sizes that its attributes use."""
+
+    def record(self) -> Result:
+        scope = current_scope()
+        self.owner, self.ordinal = scope.owner, scope.calls
+        scope.calls += 1
+        with entering(replace(scope, phase="checking", used_sizes=self.sizes)):
+            result = self._run(self.arguments)
+        self.result_type = type(result)
+        inputs = [argument for argument in self.arguments if isinstance(argument, Tensor)]
+        inputs += (self.parameters or {}).values()
+        outputs = Node(self, inputs, [(part.shape, part.dtype) for part in parts(result)]).outputs
+        if isinstance(result, Tensor):
+            return outputs[0]
+        return outputs if self.result_type is tuple else cast(Result, self.result_type(*outputs))
+
+    def expand(self) -> tuple[Tensor, ...]:
+        scope = current_scope()
+        scope.owner, scope.calls, scope.draws = self.owner, self.ordinal, 0
+        return parts(self._run([scope.expanded[a] if isinstance(a, Tensor) else a for a in self.arguments]))
+
+    @property
+    def suffixes(self) -> list[str] | None:
+        """For a result with named parts, what follows the node's name in each; the first part is the node itself."""
+        fields = getattr(self.result_type, "_fields", None)
+        return fields and ["", *(f".{part}" for part in fields[1:])]
+
+    def _run(self, arguments: Sequence[Argument]) -> Result:
+        try:
+            return self.body(*arguments)
+        except GradwireError as error:
+            if error.node is None:
+                shown = [_shown(*pair) for pair in zip(self.arguments, arguments, strict=True) if pair[0] is not None]
+                error.detail = f"{self.operation.name}({', '.join(shown[:8])}): {error.detail}"
+            raise
+
+
+def op(*aliases: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function written in primitives or other ops a public op, known by its own name and by `aliases`."""
+
+    def register(body: Callable[P, R]) -> Callable[P, R]:
+        operation = OPERATIONS[body.__name__] = Operation(body.__name__, body, inspect.getdoc(body) or "")
+        ALIASES.update(dict.fromkeys(aliases, operation.name))
+
+        @functools.wraps(body)
+        def call(*inputs: P.args, **attributes: P.kwargs) -> R:
+            if current_scope().phase == "recording":
+                return cast(R, operation.record(inputs, attributes))
+            return body(*inputs, **attributes)
+
+        OPERATORS[operation.name] = cast(Callable[..., Tensor], call)
+        return call
+
+    return register
+
+
+def parts(result: Result) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else result
+
+
+def as_argument(value: object) -> Argument:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, Tensor | bool | int | float):
+        return value
+    if isinstance(value, np.ndarray | list):
+        return constant(value)
+    raise GraphError(f"an input must be a tensor, an array or a number, got {quote(value)}", code="wrong_inputs")
+
+
+def _shown(declared: Argument, actual: Argument) -> str:
+    if isinstance(declared, Tensor) and isinstance(actual, Tensor):
+        return f"{declared.name or actual.dtype}{show(actual.shape)}"
+    return quote(actual)

@@ -1,0 +1,129 @@
+"""Sizes that may be names, and the shape arithmetic that works before the names are bound.
+
+A size is a whole number, a name ("batch"), a product ("2*batch*time"), or UNKNOWN. Checks here reject only what is
+wrong for every binding; each program checks again with whole numbers.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias, cast
+
+from gradwire_engine.core.errors import GraphError
+
+Size: TypeAlias = int | str
+Shape: TypeAlias = tuple[Size, ...]
+Axes: TypeAlias = int | Sequence[int] | None
+
+UNKNOWN = "?"
+MAX_RANK = 32
+
+
+def whole(shape: Sequence[Size]) -> tuple[int, ...]:
+    """The shape of a tensor in a program, where every size is bound."""
+    return cast(tuple[int, ...], shape)
+
+
+def factors(size: Size) -> list[Size]:
+    if isinstance(size, int):
+        return [size]
+    return [int(part) if part.isdecimal() else part for part in map(str.strip, size.split("*"))]
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return _join(*_split(sizes))
+
+
+def quotient(dividend: Iterable[Size], divisor: Iterable[Size]) -> Size:
+    """The exact quotient of two products, or UNKNOWN."""
+    (top, top_names), (bottom, bottom_names) = _split(dividend), _split(divisor)
+    if bottom == 0 or top % bottom or bottom_names - top_names or UNKNOWN in bottom_names:
+        return UNKNOWN
+    return _join(top // bottom, top_names - bottom_names)
+
+
+def derived(function: Callable[..., int], *sizes: Size) -> Size:
+    """`function(*sizes)` if they are all known."""
+    return function(*sizes) if all(isinstance(size, int) for size in sizes) else UNKNOWN
+
+
+def differ(a: Size, b: Size) -> bool:
+    """Whether two sizes are certainly unequal."""
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def shapes_differ(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) != len(b) or any(map(differ, a, b))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape == result or not shape:
+            continue
+        rank = max(len(result), len(shape))
+        pairs = list(zip(padded(result, rank), padded(shape, rank), strict=True))
+        for a, b in pairs:
+            if differ(a, b) and 1 not in (a, b):
+                raise mismatch(f"shapes {show(result)} and {show(shape)} do not broadcast: {a} against {b}")
+        result = tuple(_broadcast_size(a, b) for a, b in pairs)
+    return result
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def axis_index(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        expected = f"expected {-rank} to {rank - 1}" if rank else "a scalar has no axes"
+        raise mismatch(f"axis {axis} is out of range: {expected}")
+    return axis % rank
+
+
+def axis_indices(axes: Axes, rank: int) -> tuple[int, ...]:
+    """The axes counted from the front, in the order given; None means all."""
+    if axes is None:
+        return tuple(range(rank))
+    indices = tuple(axis_index(axis, rank) for axis in ([axes] if isinstance(axes, int) else axes))
+    if len(set(indices)) < len(indices):
+        raise mismatch(f"{axes} names an axis twice")
+    return indices
+
+
+def reported(shape: Shape) -> list[Size | None]:
+    """The shape as callers see it: None where only a call can tell."""
+    return [size if isinstance(size, int) or size.isidentifier() else None for size in shape]
+
+
+def show(shape: Sequence[Size]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def mismatch(detail: str) -> GraphError:
+    return GraphError(detail, code="shape_mismatch")
+
+
+def _broadcast_size(a: Size, b: Size) -> Size:
+    if a == b or b == 1:
+        return a
+    if a == 1 or isinstance(b, int):
+        return b
+    return a if isinstance(a, int) else UNKNOWN
+
+
+def _split(sizes: Iterable[Size]) -> tuple[int, Counter[str]]:
+    parts = [part for size in sizes for part in factors(size)]
+    return math.prod(p for p in parts if isinstance(p, int)), Counter(p for p in parts if isinstance(p, str))
+
+
+def _join(number: int, names: Counter[str]) -> Size:
+    if not names or number == 0:
+        return number
+    if UNKNOWN in names:
+        return UNKNOWN
+    return "*".join([str(number)] * (number != 1) + sorted(names.elements()))

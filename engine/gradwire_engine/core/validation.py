@@ -1,0 +1,85 @@
+"""Settings checked by pydantic, with its complaints put in the caller's terms."""
+
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from gradwire_engine.core.errors import GraphError, quote, suggestion
+
+R = TypeVar("R", bound="Record")
+
+
+class Record(BaseModel):
+    """An immutable group of settings that refuses a field it does not know, and names the nearest one."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True, arbitrary_types_allowed=True
+    )
+    field_word: typing.ClassVar[str] = "field"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and cls.model_config["extra"] == "forbid":
+            known = cls.__pydantic_fields__
+            for key in given.keys() - known.keys():
+                raise ValueError(f"unknown {cls.field_word} {quote(key)}{suggestion(str(key), known)}")
+        return given
+
+    @classmethod
+    def read(cls: type[R], given: object) -> R:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise explained(error, given, cls.field_word) from None
+
+
+class Report(Record):
+    """A record that is sent to callers. A reader ignores the fields that a later release has added."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def explained(error: ValidationError, given: object, field_word: str = "field") -> GraphError:
+    """The first fault in `given`. Where a field could have several forms, it lists what each would need."""
+    faults = [(".".join(_path(fault, given)), fault) for fault in error.errors(include_url=False)]
+    place, first = faults[0]
+    prefix = f"{place}: " if place else ""
+    match first["type"]:
+        case "missing":
+            return GraphError(f"the {field_word} {place!r} is missing")
+        case "union_tag_not_found":
+            return GraphError(f"{prefix}the field 'kind' is missing")
+        case "union_tag_invalid":
+            kinds = first["ctx"]["expected_tags"].replace("'", "").split(", ")
+            return GraphError(
+                f"{prefix}unknown kind {quote(first['ctx']['tag'])}{suggestion(first['ctx']['tag'], kinds)}"
+            )
+        case "value_error":
+            message = str(first["ctx"]["error"])
+            return GraphError(prefix + message, code=f"unknown_{field_word}" if message.startswith("unknown") else None)
+    needs = dict.fromkeys(_need(fault) for other, fault in faults if other == place)
+    return GraphError(f"{prefix}expected {' or '.join(needs)}, got {quote(first['input'])}")
+
+
+def _need(fault: ErrorDetails) -> str:
+    if fault["type"] in ("model_type", "model_attributes_type", "dict_type"):
+        return "an object"
+    if fault["type"] in ("tuple_type", "list_type", "is_instance_of", "sequence_str"):
+        return "a list"
+    message = fault["msg"].split(", unable")[0].split(", got")[0].split(" after validation")[0]
+    return message.partition(" should be ")[2] or message.partition(" should have ")[2] or message
+
+
+def _path(fault: ErrorDetails, given: Any) -> Iterator[str]:
+    """The part of pydantic's location that exists in the input: the rest names members of unions."""
+    for depth, step in enumerate(fault["loc"], 1):
+        in_list = isinstance(given, list | tuple) and isinstance(step, int) and step < len(given)
+        if in_list or (isinstance(given, Mapping) and step in given):
+            given = given[step]
+            yield str(step)
+        elif fault["type"] == "missing" and depth == len(fault["loc"]):
+            yield str(step)

@@ -1,0 +1,1 @@
+"""Formulas: text such as `b1 * (1 - exp(-b2 * x))`. It is parsed, never executed."""

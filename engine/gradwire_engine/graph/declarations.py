@@ -1,0 +1,198 @@
+"""The kinds of node that a document can declare."""
+
+import difflib
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradwire_engine import nn, ops  # noqa: F401 - they register what a node's op can be
+from gradwire_engine.core.arrays import NON_FINITE
+from gradwire_engine.core.errors import GraphError, blaming, quote, suggestion, unknown
+from gradwire_engine.core.layer import LAYERS, Layer
+from gradwire_engine.core.leaves import LEAVES
+from gradwire_engine.core.operation import ALIASES, OPERATIONS, Result
+from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.formulas.parser import Formula
+
+MAX_NAME_LENGTH = 200
+
+
+@dataclass
+class Namespace:
+    """What declarations have made so far."""
+
+    values: MutableMapping[str, Result] = field(default_factory=dict)
+    layers: dict[str, Layer] = field(default_factory=dict)
+    announced: Sequence[str] = ()
+    """Names that may not be built yet, but may be what a wrong one meant."""
+
+    def define(self, name: str, value: Result) -> None:
+        if name in self.values:
+            raise GraphError(f"the name {quote(name)} is taken", code="duplicate_name")
+        if isinstance(value, Tensor):
+            self.values[name], value.name = value, name
+        elif suffixes := value[0].node.op.suffixes if value else None:
+            for suffix, part in zip(suffixes, value, strict=True):
+                self.define(name + suffix, part)
+        else:
+            self.values[name] = value
+            for number, part in enumerate(value):
+                self.define(f"{name}.{number}", part)
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.values:
+            raise unknown("node", name, [*self.values, *self.announced])
+        if isinstance(value := self.values[name], tuple):
+            raise GraphError(f"{quote(name)} has {len(value)} results; name one, such as {quote(name + '.0')}")
+        return value
+
+    def operand(self, entry: object) -> object:
+        if not isinstance(entry, str):
+            return entry
+        return NON_FINITE[entry] if entry in NON_FINITE and entry not in self.values else self.tensor(entry)
+
+
+class Declaration:
+    """One node of a document. `fields` is the node as written, and `attributes` what is left for its op."""
+
+    def __init__(self, name: str, fields: Mapping[str, Any]) -> None:
+        self.name, self.fields = name, dict(fields)
+        self.op: str = fields.get("op", "formula")
+        self.attributes = {key: value for key, value in fields.items() if key not in ("name", "op", "inputs")}
+        self.inputs: Sequence[object] = fields.get("inputs") or []
+        if not isinstance(self.inputs, list | tuple):
+            raise GraphError(f"inputs must be a list, got {quote(self.inputs)}", code="wrong_inputs")
+        for entry in self.inputs:
+            if not (entry is None or isinstance(entry, str | int | float)):
+                raise GraphError(
+                    f"an input is a node's name, a number or null, got {quote(entry)}", code="wrong_inputs"
+                )
+
+    def references(self) -> list[str]:
+        """The names that must be built before this node."""
+        return [entry for entry in self.inputs if isinstance(entry, str)]
+
+    def size_names(self) -> list[str]:
+        return []
+
+    def build(self, names: Namespace) -> None:
+        raise NotImplementedError
+
+    def _refuse_inputs(self) -> None:
+        if self.inputs:
+            raise GraphError(f"a node of op {self.op!r} has no inputs", code="wrong_inputs")
+
+
+class LeafDeclaration(Declaration):
+    def size_names(self) -> list[str]:
+        shape = self.attributes.get("shape")
+        return [size for size in shape if isinstance(size, str)] if isinstance(shape, list | tuple) else []
+
+    def build(self, names: Namespace) -> None:
+        self._refuse_inputs()
+        tensor = LEAVES[self.op].read(self.attributes).tensor(self.name)
+        if tensor.node.op.value is not None:  # so that the lists which it came in can go
+            self.fields["value"] = self.attributes["value"] = tensor.node.op.value
+        names.define(self.name, tensor)
+
+
+class OpDeclaration(Declaration):
+    def __init__(self, name: str, fields: Mapping[str, Any]) -> None:
+        super().__init__(name, fields)
+        self.op = ALIASES.get(self.op, self.op)
+
+    def build(self, names: Namespace) -> None:
+        operation = OPERATIONS[self.op]
+        for parameter in operation.inputs:
+            if parameter.name in self.attributes:
+                raise GraphError(
+                    f"{parameter.name} goes in inputs: the form is {operation.signature}", code="wrong_inputs"
+                )
+        names.define(self.name, operation.record(list(map(names.operand, self.inputs)), self.attributes))
+
+
+class FormulaDeclaration(Declaration):
+    def __init__(self, name: str, fields: Mapping[str, Any]) -> None:
+        super().__init__(name, fields)
+        self._refuse_inputs()
+        for key in self.attributes.keys() - {"expr"}:
+            raise unknown("attribute", key, ["name", "expr"])
+        if not isinstance(fields.get("expr"), str):
+            raise GraphError(f"expr must be text, got {quote(fields.get('expr'))}", code="bad_formula")
+        self._formula = Formula(fields["expr"])
+
+    def references(self) -> list[str]:
+        return self._formula.references()
+
+    def build(self, names: Namespace) -> None:
+        names.define(self.name, self._formula.build(names.values, names.announced))
+
+
+class LayerDeclaration(Declaration):
+    def references(self) -> list[str]:
+        share = self.attributes.get("share")
+        return super().references() + ([share] if isinstance(share, str) else [])
+
+    def build(self, names: Namespace) -> None:
+        kind, attributes = LAYERS[self.op], dict(self.attributes)
+        original = self._original(attributes.pop("share", None), names)
+        layer: Any = kind(
+            **dict(kind.operation.read_attributes((original.settings() if original else {}) | attributes))
+        )
+        layer.parameters.update(original.parameters if original else {})
+        result = layer(*map(names.operand, self.inputs))
+        names.layers[self.name] = layer
+        names.define(self.name, result)
+        for suffix, parameter in layer.parameters.items():
+            if parameter.name is None:
+                names.define(f"{self.name}.{suffix}", parameter)
+
+    def _original(self, share: object, names: Namespace) -> Layer | None:
+        if share is None:
+            return None
+        if not isinstance(share, str) or share not in names.layers:
+            raise unknown("layer", str(share), names.layers)
+        if (kind := names.layers[share].operation.name) != self.op:
+            raise GraphError(f"a {self.op} cannot share the parameters of {quote(share)}, a {kind}")
+        return names.layers[share]
+
+
+def read_declaration(position: int, fields: object) -> Declaration:
+    if not isinstance(fields, Mapping) or not all(isinstance(key, str) for key in fields):
+        raise GraphError(f"nodes[{position}] must be an object with a name, and an op or an expr; got {quote(fields)}")
+    if "name" not in fields:
+        raise GraphError(f"nodes[{position}] has no name{_misspelt('name', fields)}", code="bad_name")
+    name = fields["name"]
+    with blaming(name if isinstance(name, str) else None):
+        check_name(name)
+        op = fields.get("op", "formula" if "expr" in fields else None)
+        if not isinstance(op, str):
+            raise GraphError(
+                f"it needs an op or an expr, as text{_misspelt('op', fields) or _misspelt('expr', fields)}"
+            )
+        if op not in KINDS:
+            raise unknown("op", op, KINDS)
+        if "inputs" not in fields and (hint := _misspelt("inputs", fields)):
+            raise GraphError(f"it has no inputs{hint}", code="unknown_field")
+        return KINDS[op](name, fields)
+
+
+def check_name(name: object) -> None:
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and f"_{name}".replace(".", "_").isidentifier()):
+        raise GraphError(
+            f"a name is 1 to {MAX_NAME_LENGTH} letters, digits, _ and .; got {quote(name)}", code="bad_name"
+        )
+
+
+def _misspelt(expected: str, fields: Mapping[str, object]) -> str:
+    near = difflib.get_close_matches(expected, [key.lower()[:100] for key in fields], n=1, cutoff=0.7)
+    return f"; the field {near[0]!r} is unknown{suggestion(expected, [expected])}" if near else ""
+
+
+KINDS: Mapping[str, type[Declaration]] = ChainMap(
+    dict.fromkeys(LEAVES, LeafDeclaration),
+    dict.fromkeys([*OPERATIONS, *ALIASES], OpDeclaration),
+    dict.fromkeys(LAYERS, LayerDeclaration),
+    {"formula": FormulaDeclaration},
+)

@@ -1,0 +1,1 @@
+"""A graph with numbers in it, and the calls that compute on it."""

@@ -1,0 +1,78 @@
+"""Fits a call's arrays to a graph: which leaves it needs, and what each named size is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gradwire_engine.core.arrays import read_array
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.leaves import Constant, Leaf
+from gradwire_engine.core.sizes import UNKNOWN, mismatch, shapes_differ, show
+from gradwire_engine.core.tensor import Tensor, ancestry
+from gradwire_engine.graph.graph import Graph
+
+
+@dataclass(frozen=True)
+class Needs:
+    leaves: tuple[str, ...]
+    """Those whose numbers the call needs."""
+    shaped: tuple[str, ...]
+    """Those that only lend their shape to a gradient of zeros."""
+    sizes: tuple[str, ...]
+
+
+def needs_of(graph: Graph, computed: Sequence[str], shaped: Sequence[str]) -> Needs:
+    nodes = ancestry([graph[name] for name in computed])
+    leaves = {str(node.outputs[0].name): None for node in nodes if isinstance(node.op, Leaf)}
+    unused = tuple(name for name in shaped if name in graph.leaves and name not in leaves)
+    sizes = {size for node in nodes if not isinstance(node.op, Leaf) for size in node.op.sizes}
+    sizes |= {size for name in unused for size in graph[name].shape if isinstance(size, str)}
+    return Needs(tuple(leaves), unused, tuple(sorted(sizes - {UNKNOWN})))
+
+
+def read_leaves(graph: Graph, values: Mapping[str, object]) -> dict[str, Array]:
+    """A caller's values for inputs and parameters, each checked by itself."""
+    arrays = {}
+    for name, value in values.items():
+        leaf = graph[name]
+        with blaming(name):
+            if name not in graph.leaves or isinstance(leaf.node.op, Constant):
+                what = "a constant" if name in graph.leaves else "computed"
+                raise GraphError(f"it is {what}, and only an input or a parameter takes a value", code="not_assignable")
+            arrays[name] = array = read_array(value, leaf.dtype)
+            if shapes_differ(leaf.shape, array.shape):
+                raise mismatch(f"expected shape {show(leaf.shape)}, got {show(array.shape)}")
+    return arrays
+
+
+def bind_sizes(graph: Graph, needs: Needs, given: Mapping[str, Array], arrays: Mapping[str, Array]) -> dict[str, int]:
+    """Each named size, from the leaves that the call needs. One that none of them has comes from any other."""
+    sizes: dict[str, int] = {}
+    witness: dict[str, str] = {}
+    for name in needs.leaves:
+        if name not in arrays:
+            raise GraphError(
+                f"node {quote(name)}: this input, of shape {show(graph[name].shape)}, has no value; "
+                "send one in the call's inputs, or assign one to the session",
+                code="missing_input",
+                node=name,
+            )
+        for size, extent in _named(graph[name], arrays[name]):
+            other = witness.setdefault(size, name)
+            if sizes.setdefault(size, extent) != extent:
+                with blaming(name):
+                    raise mismatch(
+                        f"its shape {show(arrays[name].shape)} makes {size} {extent}, "
+                        f"but {quote(other)}, of shape {show(arrays[other].shape)}, makes it {sizes[size]}"
+                    )
+    if any(size not in sizes for size in needs.sizes):
+        for name in (*given, *arrays):
+            for size, extent in _named(graph[name], arrays[name]):
+                if size in needs.sizes:
+                    sizes.setdefault(size, extent)
+    return sizes
+
+
+def _named(leaf: Tensor, array: Array) -> list[tuple[str, int]]:
+    pairs = zip(leaf.shape, array.shape, strict=True)
+    return [(size, extent) for size, extent in pairs if isinstance(size, str) and size != UNKNOWN]

@@ -1,0 +1,87 @@
+"""The calls that only read. A result's key is the reply's field and the node's name."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from gradwire_engine.compiler.plan import Plan, ResultKey
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.sizes import mismatch, shapes_differ, show
+from gradwire_engine.core.tensor import Tensor, ancestry
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.tracing import Query, Trace
+from gradwire_engine.primitives.layout import broadcast, full
+from gradwire_engine.transforms.reverse import gradients
+
+COTANGENT = ":cotangent"
+
+
+def values_of(trace: Trace, names: Iterable[str]) -> dict[ResultKey, Tensor]:
+    return {("values", name): trace[name] for name in names}
+
+
+def check_differentiable(graph: Graph, of: str, wrt: Sequence[str]) -> None:
+    for name in (of, *wrt):
+        if graph[name].dtype not in FLOATS:
+            with blaming(name):
+                raise GraphError(
+                    f"it is {graph[name].dtype}, and only floats have derivatives", code="not_differentiable"
+                )
+    used = set(ancestry([graph[of]]))
+    for name in wrt:
+        if name not in graph.leaves and graph[name].node not in used:
+            with blaming(name):
+                raise GraphError(f"{quote(of)} is not computed from it", code="not_differentiable")
+
+
+def is_scalar(tensor: Tensor) -> bool:
+    return all(size == 1 for size in tensor.shape)
+
+
+@dataclass(frozen=True)
+class Forward(Query):
+    outputs: tuple[str, ...]
+
+    def computed(self) -> tuple[str, ...]:
+        return self.outputs
+
+    def plan(self, trace: Trace) -> Plan:
+        return Plan(values_of(trace, self.outputs))
+
+
+@dataclass(frozen=True)
+class Backward(Query):
+    of: str
+    wrt: tuple[str, ...]
+    outputs: tuple[str, ...]
+    cotangent_shape: tuple[int, ...] | None
+
+    def computed(self) -> tuple[str, ...]:
+        return self.of, *self.outputs
+
+    def shaped(self) -> tuple[str, ...]:
+        return self.wrt
+
+    def check(self, graph: Graph) -> None:
+        check_differentiable(graph, self.of, self.wrt)
+        if self.cotangent_shape is None and not is_scalar(graph[self.of]):
+            with blaming(self.of):
+                raise GraphError(
+                    f"it has shape {show(graph[self.of].shape)}, so its gradient needs a cotangent of that shape; "
+                    "a cotangent of 1 gives the gradient of its sum",
+                    code="missing_cotangent",
+                )
+
+    def plan(self, trace: Trace) -> Plan:
+        results, y = values_of(trace, self.computed()), trace[self.of]
+        if self.cotangent_shape is None:
+            cotangent = full(y.shape, 1, y.dtype)
+        elif self.cotangent_shape and shapes_differ(self.cotangent_shape, y.shape):
+            with blaming(self.of):
+                raise mismatch(
+                    f"its cotangent must be a number or have shape {show(y.shape)}, got {show(self.cotangent_shape)}"
+                )
+        else:
+            cotangent = broadcast(trace.slot(COTANGENT, self.cotangent_shape, y.dtype), y.shape)
+        found = gradients(y, cotangent, [trace[name] for name in self.wrt])
+        return Plan(results | {("gradients", name): g for name, g in zip(self.wrt, found, strict=True)})

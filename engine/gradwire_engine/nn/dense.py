@@ -1,0 +1,34 @@
+"""Layers that treat the last axis as features."""
+
+import math
+
+from pydantic import PositiveInt
+
+from gradwire_engine.core.initializers import Uniform
+from gradwire_engine.core.layer import Layer
+from gradwire_engine.core.sizes import Size
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.networks import linear
+from gradwire_engine.ops.operands import count, floating, with_rank
+
+
+def by_fan_in(fan_in: Size) -> Uniform:
+    """PyTorch's default for weights and biases."""
+    bound = 1 / math.sqrt(count(fan_in) or 1)
+    return Uniform(a=-bound, b=bound)
+
+
+def dense(layer: Layer, prefix: str, x: Tensor, outputs: Size, bias: bool = True) -> Tensor:
+    inputs = with_rank(x, 1).shape[-1]
+    weight = layer.parameter(f"{prefix}weight", [outputs, inputs], by_fan_in(inputs), x.dtype)
+    return linear(x, weight, layer.parameter(f"{prefix}bias", [outputs], by_fan_in(inputs), x.dtype) if bias else None)
+
+
+class Linear(Layer):
+    """`x @ weight.T + bias`, with `weight` shaped [out_features, the last size of `x`]."""
+
+    out_features: PositiveInt
+    bias: bool = True
+
+    def __call__(self, x: Operand) -> Tensor:
+        return dense(self, "", floating(x), self.out_features, self.bias)

@@ -1,0 +1,82 @@
+"""Activations."""
+
+import math
+from typing import Literal
+
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.logic import where
+from gradwire_engine.ops.operands import floating, numeric
+from gradwire_engine.ops.reductions import peak, sum
+from gradwire_engine.primitives import elementwise as e
+
+
+@op()
+def relu(x: Operand) -> Tensor:
+    """`maximum(x, 0)`, with slope 0 at 0."""
+    (x,) = numeric(x)
+    return where(x <= 0, 0, x)
+
+
+@op()
+def leaky_relu(x: Operand, *, negative_slope: float = 0.01) -> Tensor:
+    """`x` above 0, else `negative_slope * x`."""
+    x = floating(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+@op()
+def elu(x: Operand, *, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, else `alpha * (exp(x) - 1)`."""
+    x = floating(x)
+    return where(x > 0, x, alpha * e.expm1(x))
+
+
+@op("expit", "logistic")
+def sigmoid(x: Operand) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return e.sigmoid(floating(x))
+
+
+@op()
+def softplus(x: Operand) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return e.softplus(floating(x))
+
+
+@op("logsigmoid")
+def log_sigmoid(x: Operand) -> Tensor:
+    """`log(sigmoid(x))`, without underflow."""
+    return -e.softplus(-floating(x))
+
+
+@op("swish")
+def silu(x: Operand) -> Tensor:
+    """`x * sigmoid(x)`."""
+    x = floating(x)
+    return x * e.sigmoid(x)
+
+
+@op()
+def gelu(x: Operand, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`x` times the standard normal distribution function of `x`, or its approximation by `tanh`."""
+    x = floating(x)
+    if approximate == "tanh":
+        return x * e.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    return 0.5 * x * e.erfc(x * -math.sqrt(0.5))
+
+
+@op()
+def softmax(x: Operand, *, axis: int = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    x = floating(x)
+    weights = e.exp(x - peak(x, axis))
+    return weights * (1 / sum(weights, axis=axis, keepdims=True))
+
+
+@op()
+def log_softmax(x: Operand, *, axis: int = -1) -> Tensor:
+    """`log(softmax(x))`, without underflow."""
+    x = floating(x)
+    shifted = x - peak(x, axis)
+    return shifted - e.log(sum(e.exp(shifted), axis=axis, keepdims=True))

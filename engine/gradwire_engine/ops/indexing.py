@@ -1,0 +1,119 @@
+"""Slicing and looking up. Every index is checked; a negative one counts from the end, unless the op says otherwise."""
+
+import builtins
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.scope import current_scope
+from gradwire_engine.core.sizes import UNKNOWN, Size, axis_index, broadcast_shapes, mismatch, product, show
+from gradwire_engine.core.tensor import OPERATORS, Index, Operand, Tensor
+from gradwire_engine.ops.operands import count, integers, tensor
+from gradwire_engine.ops.subscripts import Entry, parse_subscript, write_subscript
+from gradwire_engine.primitives.indexing import Gather, checked
+from gradwire_engine.primitives.layout import Window, along, permute, reshape
+
+
+@op("getitem")
+def slice(x: Operand, *indices: Operand, index: str) -> Tensor:
+    """`x[index]`, as in `index="1:, ::2"`. Each `?` in it stands for one more input, of integers."""
+    x = tensor(x)
+    entries = _spelled_out(parse_subscript(index), x)
+    if entries.count("?") != len(indices):
+        raise GraphError(f"index has {entries.count('?')} '?', but {len(indices)} inputs follow x", code="wrong_inputs")
+    shape: list[Size] = []
+    start: list[int] = []
+    steps, looked_up = [], []
+    for entry in entries:
+        axis = len(start)
+        if entry is None:
+            shape.append(1)
+            steps.append((0,) * x.ndim)
+        elif isinstance(entry, int):
+            start.append(_position(entry, x.shape[axis], axis))
+        else:
+            if entry == "?":
+                looked_up.append(len(shape))
+            first, length, step = _span(
+                entry if isinstance(entry, builtins.slice) else builtins.slice(None), x.shape[axis]
+            )
+            start.append(first)
+            shape.append(length)
+            steps.append(along(axis, x.ndim, step))
+    window = Window(tuple(shape), tuple(start), tuple(steps))(x)
+    return _look_up(window, looked_up, indices) if indices else window
+
+
+def _subscript(x: Tensor, index: Index | tuple[Index, ...]) -> Tensor:
+    entries = index if isinstance(index, tuple) else (index,)
+    arrays = [entry for entry in entries if isinstance(entry, Tensor | np.ndarray | list)]
+    return slice(x, *(np.array(a) if isinstance(a, list) else a for a in arrays), index=write_subscript(entries))
+
+
+OPERATORS["subscript"] = _subscript
+
+
+def _spelled_out(entries: list[Entry], x: Tensor) -> list[Entry]:
+    """The entries with `...`, given or implied, replaced by whole slices."""
+    used = sum(entry is not None and entry is not ... for entry in entries)
+    if used > x.ndim:
+        raise mismatch(f"{used} indices are too many for shape {show(x.shape)}")
+    if entries.count(...) > 1:
+        raise GraphError("an index can hold only one '...'", code="bad_index")
+    gap = entries.index(...) if ... in entries else len(entries)
+    return [*entries[:gap], *[builtins.slice(None)] * (x.ndim - used), *entries[gap + 1 :]]
+
+
+def _position(index: int, size: Size, axis: int) -> int:
+    if isinstance(size, int) and not -size <= index < size:
+        raise GraphError(f"index {index} is out of range for axis {axis}, of size {size}", code="index_out_of_range")
+    return index % count(size)
+
+
+def _span(entry: "builtins.slice[Size | None, Size | None, int | None]", size: Size) -> tuple[int, Size, int]:
+    """The first index, the length and the step of a slice."""
+    start, stop = (None if bound is None else current_scope().size(bound) for bound in (entry.start, entry.stop))
+    for name, value in ((entry.start, start), (entry.stop, stop)):
+        if isinstance(name, str) and isinstance(value, int) and value > count(size) and isinstance(size, int):
+            raise mismatch(f"{name} is {value}, past the end of an axis of size {size}")
+    step = entry.step or 1
+    if isinstance(size, int) and not isinstance(start, str) and not isinstance(stop, str):
+        places = range(size)[start:stop:step]
+        return places.start, len(places), step if len(places) > 1 else 1
+    if start is None and stop is None and abs(step) == 1:
+        return 0, size, step
+    return 0, stop if not start and step == 1 and isinstance(stop, str) else UNKNOWN, step
+
+
+def _look_up(x: Tensor, axes: Sequence[int], indices: Sequence[Operand]) -> Tensor:
+    """NumPy's indexing by arrays: their common shape takes the place of adjacent axes, or else comes first."""
+    if any(isinstance(index, Tensor) and index.dtype == "bool" for index in indices):
+        raise GraphError(
+            "a boolean mask cannot index, since shapes cannot depend on values; use where(mask, x, 0)", code="bad_index"
+        )
+    places = [checked(integers(i, "indices"), x.shape[axis], wraps=True) for axis, i in zip(axes, indices, strict=True)]
+    broadcast_shapes(*(place.shape for place in places))
+    rows = places[0]
+    for axis, place in zip(axes[1:], places[1:], strict=True):
+        rows = rows * count(x.shape[axis]) + place
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    table = reshape(permute(x, (*axes, *others)), (product(x.shape[k] for k in axes), *(x.shape[k] for k in others)))
+    found = rows_of(table, rows)
+    before = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    order = (*range(rows.ndim, rows.ndim + before), *range(rows.ndim), *range(rows.ndim + before, found.ndim))
+    return permute(found, order)
+
+
+def rows_of(table: Tensor, rows: Tensor) -> Tensor:
+    """`table[rows]`, for rows that are checked already."""
+    flat = reshape(table, (1, table.shape[0], product(table.shape[1:])))
+    return reshape(Gather()(flat, reshape(rows, (1, product(rows.shape)))), rows.shape + table.shape[1:])
+
+
+@op("index_select")
+def take(x: Operand, indices: Operand, *, axis: int = 0) -> Tensor:
+    """The slices of `x` at these indices along `axis`."""
+    x = tensor(x)
+    return _look_up(x, [axis_index(axis, x.ndim)], [indices])

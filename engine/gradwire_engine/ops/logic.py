@@ -1,0 +1,123 @@
+"""Comparisons and logic."""
+
+import math
+
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.operands import comparable, floating, promote, truth
+from gradwire_engine.primitives import elementwise as e
+
+
+@op("eq")
+def equal(a: Operand, b: Operand) -> Tensor:
+    """`a == b`."""
+    return e.equal(*comparable(a, b))
+
+
+@op("ne")
+def not_equal(a: Operand, b: Operand) -> Tensor:
+    """`a != b`."""
+    return e.not_equal(*comparable(a, b))
+
+
+@op("lt")
+def less(a: Operand, b: Operand) -> Tensor:
+    """`a < b`."""
+    return e.less(*comparable(a, b))
+
+
+@op("le")
+def less_equal(a: Operand, b: Operand) -> Tensor:
+    """`a <= b`."""
+    return e.less_equal(*comparable(a, b))
+
+
+@op("gt")
+def greater(a: Operand, b: Operand) -> Tensor:
+    """`a > b`."""
+    return less(b, a)
+
+
+@op("ge")
+def greater_equal(a: Operand, b: Operand) -> Tensor:
+    """`a >= b`."""
+    return less_equal(b, a)
+
+
+@op("select", "ifelse")
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    """`a` where the condition holds, else `b`. The other one adds nothing to a gradient, even if it is NaN."""
+    return e.where(truth(condition), *promote(a, b))
+
+
+@op()
+def logical_and(a: Operand, b: Operand) -> Tensor:
+    """Whether both are nonzero."""
+    return e.bitwise_and(truth(a), truth(b))
+
+
+@op()
+def logical_or(a: Operand, b: Operand) -> Tensor:
+    """Whether either is nonzero."""
+    return e.bitwise_or(truth(a), truth(b))
+
+
+@op()
+def logical_xor(a: Operand, b: Operand) -> Tensor:
+    """Whether exactly one is nonzero."""
+    return e.bitwise_xor(truth(a), truth(b))
+
+
+@op()
+def logical_not(x: Operand) -> Tensor:
+    """Whether `x` is zero."""
+    return e.invert(truth(x))
+
+
+def _bits(*operands: Operand) -> list[Tensor]:
+    tensors = promote(*operands)
+    if tensors[0].dtype in FLOATS:
+        raise GraphError(
+            f"expected booleans or integers, got {tensors[0].dtype}; "
+            "comparisons need parentheses, as in (a > 0) & (b > 0)",
+            code="wrong_type",
+        )
+    return tensors
+
+
+@op()
+def bitwise_and(a: Operand, b: Operand) -> Tensor:
+    """`a & b`, of booleans or integers."""
+    return e.bitwise_and(*_bits(a, b))
+
+
+@op()
+def bitwise_or(a: Operand, b: Operand) -> Tensor:
+    """`a | b`, of booleans or integers."""
+    return e.bitwise_or(*_bits(a, b))
+
+
+@op("bitwise_not", "invert")
+def bitwise_invert(x: Operand) -> Tensor:
+    """`~x`, of booleans or integers."""
+    return e.invert(*_bits(x))
+
+
+@op()
+def isnan(x: Operand) -> Tensor:
+    """Whether `x` is NaN."""
+    return not_equal(x, x)
+
+
+@op()
+def isinf(x: Operand) -> Tensor:
+    """Whether `x` is infinite."""
+    return abs(floating(x)) == math.inf
+
+
+@op()
+def isfinite(x: Operand) -> Tensor:
+    """Whether `x` is neither NaN nor infinite."""
+    return abs(floating(x)) < math.inf

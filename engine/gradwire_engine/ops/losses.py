@@ -1,0 +1,84 @@
+"""Losses. `reduction` is "mean", "sum" or "none". Classes lie along the last axis."""
+
+from typing import Literal, TypeAlias
+
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.sizes import broadcast_shapes, mismatch, padded, shapes_differ, show
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.activations import log_softmax
+from gradwire_engine.ops.logic import where
+from gradwire_engine.ops.operands import Probability, floating, floats, integers, with_rank
+from gradwire_engine.ops.reductions import mean, sum
+from gradwire_engine.primitives import elementwise as e
+from gradwire_engine.primitives.indexing import Iota, checked
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+
+
+def _reduced(losses: Tensor, reduction: Reduction) -> Tensor:
+    return losses if reduction == "none" else mean(losses) if reduction == "mean" else sum(losses)
+
+
+def _paired(prediction: Operand, target: Operand) -> list[Tensor]:
+    """Both as floats. One may broadcast to the other, but [n, 1] against [n] would compare all pairs: a slip."""
+    pair = floats(prediction, target)
+    shape = broadcast_shapes(*(x.shape for x in pair))
+    if all(any(n == 1 != full for n, full in zip(padded(x.shape, len(shape)), shape, strict=True)) for x in pair):
+        raise mismatch(
+            f"the prediction has shape {show(pair[0].shape)} and the target {show(pair[1].shape)}, which would "
+            "compare every prediction with every target; give them one shape, as with [:, 0] or [:, None]"
+        )
+    return pair
+
+
+@op("mse")
+def mse_loss(prediction: Operand, target: Operand, *, reduction: Reduction = "mean") -> Tensor:
+    """The squared error."""
+    prediction, target = _paired(prediction, target)
+    return _reduced((prediction - target) ** 2, reduction)
+
+
+@op("bce_with_logits")
+def binary_cross_entropy_with_logits(logits: Operand, target: Operand, *, reduction: Reduction = "mean") -> Tensor:
+    """The binary cross entropy of `sigmoid(logits)`, without overflow."""
+    logits, target = _paired(logits, target)
+    # Turned so that the softplus is the small term: a confident, right prediction then loses no digits.
+    turned = logits > 0
+    z, t = where(turned, -logits, logits), where(turned, 1 - target, target)
+    return _reduced(e.softplus(z) - e.chain(z, t), reduction)
+
+
+def _class_loss(log_p: Tensor, labels: Operand, ignore_index: int, smoothing: float, reduction: Reduction) -> Tensor:
+    labels, classes = integers(labels, "class labels"), with_rank(log_p, 1).shape[-1]
+    if shapes_differ(labels.shape, log_p.shape[:-1]):
+        raise mismatch(f"labels must have shape {show(log_p.shape[:-1])}, got {show(labels.shape)}")
+    counted = labels != ignore_index
+    labels = checked(where(counted, labels, 0), classes, wraps=False, noun="class label")
+    chosen = e.cast(labels, "int32")[..., None] == e.cast(Iota(classes)(), "int32")
+    losses = -sum(where(chosen, log_p, 0), axis=-1)
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * mean(log_p, axis=-1)
+    losses = where(counted, losses, 0)
+    return sum(losses) / sum(counted) if reduction == "mean" else _reduced(losses, reduction)
+
+
+@op()
+def cross_entropy(
+    logits: Operand,
+    labels: Operand,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: Probability = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`-log(softmax(logits))` at each integer label, or weighted by float labels that have the logits' shape."""
+    log_p = log_softmax(with_rank(floating(logits), 1))
+    if not (isinstance(labels, Tensor) and labels.dtype in FLOATS and labels.ndim == log_p.ndim):
+        return _class_loss(log_p, labels, ignore_index, label_smoothing, reduction)
+    if shapes_differ(labels.shape, log_p.shape):
+        raise mismatch(f"class probabilities must have shape {show(log_p.shape)}, got {show(labels.shape)}")
+    losses = -sum(e.chain(*floats(labels, log_p)), axis=-1)
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * mean(log_p, axis=-1)
+    return _reduced(losses, reduction)

@@ -1,0 +1,157 @@
+"""Reductions. `axis` is one axis, a list of them, or null for all; `keepdims` leaves them in place with size 1."""
+
+import builtins
+import math
+from typing import Annotated
+
+from pydantic import Field
+
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.sizes import Axes, axis_indices, product, replaced
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.logic import isfinite, where
+from gradwire_engine.ops.operands import count, floating, promote, tensor, truth
+from gradwire_engine.primitives import elementwise as e
+from gradwire_engine.primitives.indexing import Iota
+from gradwire_engine.primitives.layout import full, permute, reshape
+from gradwire_engine.primitives.reduction import Combiner, Reduce
+
+
+def _reduce(combiner: Combiner, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return _shaped(Reduce(combiner, tuple(sorted(axis_indices(axis, x.ndim))))(x), x, axis, keepdims)
+
+
+def _shaped(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """`result` in the shape that a reduction of `x` has."""
+    axes = axis_indices(axis, x.ndim)
+    return reshape(result, tuple(1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes))
+
+
+def _terms(x: Tensor, axis: Axes) -> int:
+    return count(product(x.shape[k] for k in axis_indices(axis, x.ndim)))
+
+
+def _to_last_axis(x: Tensor, axis: Axes) -> Tensor:
+    axes = tuple(sorted(axis_indices(axis, x.ndim)))
+    kept = tuple(k for k in range(x.ndim) if k not in axes)
+    return reshape(permute(x, kept + axes), (*(x.shape[k] for k in kept), product(x.shape[k] for k in axes)))
+
+
+@op()
+def sum(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum, added up in 64 bits. Integers and booleans give int64."""
+    (x,) = promote(tensor(x), at_least="int64")
+    return _reduce("add", x, axis, keepdims)
+
+
+@op("average")
+def mean(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean."""
+    x = floating(x)
+    return sum(x, axis=axis, keepdims=keepdims) / _terms(x, axis)
+
+
+@op("amax")
+def max(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element. Ties share the gradient equally."""
+    return _reduce("maximum", tensor(x), axis, keepdims)
+
+
+@op("amin")
+def min(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element. Ties share the gradient equally."""
+    return _reduce("minimum", tensor(x), axis, keepdims)
+
+
+@op()
+def any(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether any element is nonzero."""
+    return sum(truth(x), axis=axis, keepdims=keepdims) > 0
+
+
+@op()
+def all(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is nonzero."""
+    return ~any(~truth(x), axis=axis, keepdims=keepdims)
+
+
+@op("product")
+def prod(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product. Its derivatives are exact where elements are zero."""
+    (x,) = promote(tensor(x), at_least="int64")
+    factors = _to_last_axis(x, axis)
+    result = full((*factors.shape[:-1], 1), 1, x.dtype)
+    while isinstance(length := factors.shape[-1], int) and length:
+        if length % 2:
+            result = result * factors[..., -1:]
+        factors = factors[..., : length // 2] * factors[..., length // 2 : length // 2 * 2]
+    return _shaped(result, x, axis, keepdims)
+
+
+@op("variance")
+def var(
+    x: Operand, *, axis: Axes = None, correction: Annotated[float, Field(ge=0)] = 0, keepdims: bool = False
+) -> Tensor:
+    """The variance: squared deviations over `n - correction`."""
+    x = floating(x)
+    deviations = x - mean(x, axis=axis, keepdims=True)
+    return sum(deviations**2, axis=axis, keepdims=keepdims) / builtins.max(_terms(x, axis) - correction, 0)
+
+
+@op("sd")
+def std(
+    x: Operand, *, axis: Axes = None, correction: Annotated[float, Field(ge=0)] = 0, keepdims: bool = False
+) -> Tensor:
+    """The standard deviation. Its gradient is 0 where all elements are equal."""
+    return e.sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+
+
+@op("norm")
+def vector_norm(x: Operand, *, axis: Axes = None, ord: float = 2, keepdims: bool = False) -> Tensor:
+    """The `ord`-norm. Its gradient at the origin is 0."""
+    x = floating(x)
+    if ord == 0:
+        return e.cast(sum(x != 0, axis=axis, keepdims=keepdims), x.dtype)
+    if math.isinf(ord):
+        return (max if ord > 0 else min)(abs(x), axis=axis, keepdims=keepdims)
+    return sum((x if ord % 2 == 0 else abs(x)) ** ord, axis=axis, keepdims=keepdims) ** (1 / ord)
+
+
+def peak(x: Tensor, axis: Axes) -> Tensor:
+    """What to subtract before `exp` so that it cannot overflow. Any constant is exact, so it needs no derivative."""
+    if _terms(x, axis) == 0:
+        return sum(x, axis=axis, keepdims=True)
+    return e.stop_gradient(max(x, axis=axis, keepdims=True))
+
+
+@op()
+def logsumexp(x: Operand, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    x = floating(x)
+    shift = peak(x, axis)
+    shift = where(isfinite(shift), shift, 0)
+    return _shaped(e.log(sum(e.exp(x - shift), axis=axis, keepdims=True)) + shift, x, axis, keepdims)
+
+
+def _first_place(combiner: Combiner, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    rows = reshape(x, (product(x.shape),)) if axis is None else x
+    (along,) = axis_indices(axis, rows.ndim)
+    length = rows.shape[along]
+    wins = rows == _reduce(combiner, rows, along, keepdims=True)
+    if x.dtype in FLOATS:
+        wins = wins | (rows != rows)
+    places = reshape(Iota(length)(), replaced((1,) * rows.ndim, along, length))
+    return _shaped(min(where(wins, places, count(length)), axis=along), x, axis, keepdims)
+
+
+@op()
+def argmax(x: Operand, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, or of the first NaN."""
+    return _first_place("maximum", tensor(x), axis, keepdims)
+
+
+@op()
+def argmin(x: Operand, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, or of the first NaN."""
+    return _first_place("minimum", tensor(x), axis, keepdims)

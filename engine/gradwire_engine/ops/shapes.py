@@ -1,0 +1,214 @@
+"""Shapes, and tensors made from sizes. A size may be a name, or a product of names such as "batch*time"."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.scope import current_scope
+from gradwire_engine.core.sizes import (
+    Axes,
+    Shape,
+    Size,
+    axis_index,
+    axis_indices,
+    derived,
+    differ,
+    mismatch,
+    product,
+    quotient,
+    replaced,
+    shapes_differ,
+    show,
+)
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.operands import Sizes, count, promote, tensor, with_rank
+from gradwire_engine.primitives import layout
+from gradwire_engine.primitives.base import literal
+from gradwire_engine.primitives.elementwise import cast
+from gradwire_engine.primitives.indexing import Iota
+
+
+def bound(shape: Sequence[Size], *, least: int = 0) -> Shape:
+    """A shape from an attribute, with its names bound if they can be."""
+    if any(isinstance(size, int) and size < least for size in shape):
+        raise mismatch(f"a size cannot be negative, got {show(shape)}")
+    return tuple(map(current_scope().size, shape))
+
+
+@op("numel")
+def size(x: Operand, *, axis: int | None = None) -> Tensor:
+    """The number of elements, in all or along one axis, as an int64."""
+    shape = tensor(x).shape
+    return literal(count(product(shape) if axis is None else shape[axis_index(axis, len(shape))]), "int64")
+
+
+@op("range")
+def arange(*, stop: int | str, start: int | str = 0, step: int = 1) -> Tensor:
+    """The int64s from `start` up to, but without, `stop`."""
+    if step == 0:
+        raise GraphError("step cannot be 0")
+    start, stop = map(current_scope().size, (start, stop))
+    length = stop if (start, step) == (0, 1) and isinstance(stop, str) else None
+    return Iota(length or derived(lambda a, b: max(0, -((a - b) // step)), start, stop))() * step + count(start)
+
+
+@op()
+def eye(*, n: int | str) -> Tensor:
+    """The `n` by `n` identity matrix."""
+    places = Iota(*bound([n]))()
+    return cast(places[:, None] == places, current_scope().float_type)
+
+
+@op()
+def zeros_like(x: Operand) -> Tensor:
+    """Zeros with the shape and type of `x`."""
+    x = tensor(x)
+    return layout.full(x.shape, 0, x.dtype)
+
+
+@op()
+def ones_like(x: Operand) -> Tensor:
+    """Ones with the shape and type of `x`."""
+    x = tensor(x)
+    return layout.full(x.shape, 1, x.dtype)
+
+
+@op("view")
+def reshape(x: Operand, *, shape: Sizes) -> Tensor:
+    """The same elements in row-major order, in another shape. One size may be -1, for whatever is left."""
+    x, sizes = tensor(x), bound(shape, least=-1)
+    if -1 in sizes:
+        others = [size for size in sizes if size != -1]
+        if len(others) < len(sizes) - 1:
+            raise mismatch(f"only one size can be -1, got {show(shape)}")
+        rest = quotient(x.shape, others)
+        if isinstance(rest, str) and all(isinstance(size, int) for size in (*x.shape, *others)):
+            raise mismatch(f"{product(x.shape)} elements do not fill shape {show(sizes)} in just one way")
+        sizes = replaced(sizes, sizes.index(-1), rest)
+    return layout.reshape(x, sizes)
+
+
+@op("ravel")
+def flatten(x: Operand, *, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+    """The axes from `start_axis` to `end_axis` as one."""
+    x = tensor(x)
+    shape = x.shape or (1,)
+    first, last = axis_index(start_axis, len(shape)), axis_index(end_axis, len(shape))
+    if first > last:
+        raise mismatch(f"start_axis {start_axis} lies after end_axis {end_axis}")
+    return layout.reshape(x, (*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+@op("unsqueeze")
+def expand_dims(x: Operand, *, axis: int = 0) -> Tensor:
+    """`x` with a new axis of size 1."""
+    x = tensor(x)
+    place = axis_index(axis, x.ndim + 1)
+    return layout.reshape(x, (*x.shape[:place], 1, *x.shape[place:]))
+
+
+@op()
+def squeeze(x: Operand, *, axis: int | Sequence[int]) -> Tensor:
+    """`x` without these axes, which must have size 1."""
+    x = tensor(x)
+    axes = axis_indices(axis, x.ndim)
+    for k in axes:
+        if differ(x.shape[k], 1):
+            raise mismatch(f"axis {k} must have size 1, got {x.shape[k]}")
+    return layout.reshape(x, tuple(size for k, size in enumerate(x.shape) if k not in axes))
+
+
+@op("permute")
+def permute_dims(x: Operand, *, axes: Sequence[int]) -> Tensor:
+    """The axes in another order."""
+    x = tensor(x)
+    if len(axes) != x.ndim:
+        raise mismatch(f"axes must list all {x.ndim} axes, got {list(axes)}")
+    return layout.permute(x, axis_indices(axes, x.ndim))
+
+
+@op("t")
+def transpose(x: Operand) -> Tensor:
+    """The axes in reverse order: `x.T`."""
+    x = tensor(x)
+    return layout.permute(x, tuple(reversed(range(x.ndim))))
+
+
+@op()
+def matrix_transpose(x: Operand) -> Tensor:
+    """The last two axes swapped: `x.mT`."""
+    return layout.move_axis(with_rank(tensor(x), 2), -1, -2)
+
+
+@op("expand")
+def broadcast_to(x: Operand, *, shape: Sizes) -> Tensor:
+    """`x` repeated to fill a shape. A size of -1 keeps the size that `x` has."""
+    x, sizes = tensor(x), bound(shape, least=-1)
+    own = dict(zip(range(len(sizes) - x.ndim, len(sizes)), x.shape, strict=True))
+    kept = tuple(own.get(axis, -1) if size == -1 else size for axis, size in enumerate(sizes))
+    if -1 in kept:
+        raise mismatch(f"a new axis cannot have size -1, got {show(shape)}")
+    return layout.broadcast(x, kept)
+
+
+@op()
+def flip(x: Operand, *, axis: Axes = None) -> Tensor:
+    """The elements in reverse order along these axes."""
+    x = tensor(x)
+    for k in axis_indices(axis, x.ndim):
+        x = layout.stretch(x.shape, k, count(x.shape[k]) - 1, x.shape[k], -1)(x)
+    return x
+
+
+def _alike(parts: Sequence[Operand], but_for: int | None = None) -> list[Tensor]:
+    if not parts:
+        raise GraphError("it needs at least one input", code="wrong_inputs")
+    first, *others = tensors = promote(*parts)
+    free = None if but_for is None else axis_index(but_for, first.ndim)
+    for other in others:
+        if shapes_differ(other.shape, first.shape if free is None else replaced(first.shape, free, "any")):
+            exception = "" if free is None else f" but for axis {but_for}"
+            raise mismatch(f"shapes must agree{exception}, got {show(first.shape)} and {show(other.shape)}")
+    return tensors
+
+
+@op("cat", "concatenate")
+def concat(*parts: Operand, axis: int = 0) -> Tensor:
+    """The inputs joined along an axis that they have."""
+    tensors = _alike(parts, but_for=axis)
+    axis = axis_index(axis, tensors[0].ndim)
+    lengths = [part.shape[axis] for part in tensors]
+    starts = list(itertools.accumulate(lengths, lambda a, b: derived(int.__add__, a, b)))
+    shape = replaced(tensors[0].shape, axis, starts.pop())
+    windows = (layout.stretch(shape, axis, start, n) for start, n in zip([0, *starts], lengths, strict=True))
+    return layout.Assemble(shape, tuple(windows))(*tensors)
+
+
+@op()
+def stack(*parts: Operand, axis: int = 0) -> Tensor:
+    """The inputs joined along a new axis."""
+    return concat(*(expand_dims(part, axis=axis) for part in _alike(parts)), axis=axis)
+
+
+MAX_RESULTS = 10_000
+
+
+@op("tensor_split")
+def split(
+    x: Operand, *, sections: Annotated[int, Field(ge=1, le=MAX_RESULTS)] | Sequence[int], axis: int = 0
+) -> tuple[Tensor, ...]:
+    """`x` cut into this many nearly equal parts, or at these indices."""
+    x = tensor(x)
+    axis = axis_index(axis, x.ndim)
+    if not isinstance(sections, int):
+        cuts = [None, *sections, None]
+        return tuple(x[(*[slice(None)] * axis, slice(*pair))] for pair in itertools.pairwise(cuts))
+    starts = [
+        derived(lambda n, k: k * (n // sections) + min(k, n % sections), x.shape[axis], k) for k in range(sections + 1)
+    ]
+    pairs = itertools.pairwise(starts)
+    return tuple(layout.stretch(x.shape, axis, a, derived(int.__sub__, b, a))(x) for a, b in pairs)

@@ -1,0 +1,1 @@
+"""The small closed set that programs are made of. Each has a shape rule and a derivative rule."""

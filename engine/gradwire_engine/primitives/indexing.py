@@ -1,0 +1,62 @@
+"""Primitives that make indices, check them, and look elements up by them."""
+
+from dataclasses import dataclass
+
+from gradwire_engine.core.scope import current_scope
+from gradwire_engine.core.sizes import Size
+from gradwire_engine.core.tensor import Node, Tensor, TensorType
+from gradwire_engine.primitives.base import Primitive
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """0, 1, 2..."""
+
+    length: Size
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        return (self.length,), "int64"
+
+
+@dataclass(frozen=True)
+class CheckIndices(Primitive):
+    """Stops the program at an int64 outside `range(size)`. If `wraps`, negative ones first count from the end."""
+
+    size: Size
+    wraps: bool
+    noun: str
+    owner: str | None
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        return inputs[0].shape, "int64"
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """`table[b, indices[b, i]]`: [batch, rows, width] and checked [batch, count] give [batch, count, width]."""
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        table, indices = inputs
+        return (*indices.shape, table.shape[2]), table.dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        table, indices = node.inputs
+        return Scatter(table.shape[1])(g, indices)
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """The reverse of Gather: a table of zeros with each row of values added at its index."""
+
+    rows: Size
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        values, _ = inputs
+        return (values.shape[0], self.rows, values.shape[2]), values.dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        return Gather()(g, node.inputs[1])
+
+
+def checked(indices: Tensor, size: Size, *, wraps: bool, noun: str = "index") -> Tensor:
+    return CheckIndices(size, wraps, noun, current_scope().owner)(indices)

@@ -1,0 +1,114 @@
+"""Primitives that move no data of their own: they say where elements are."""
+
+from dataclasses import dataclass
+
+from gradwire_engine.core.dtypes import DType
+from gradwire_engine.core.sizes import Shape, Size, differ, mismatch, padded, product, replaced, show
+from gradwire_engine.core.tensor import Node, Number, Tensor, TensorType
+from gradwire_engine.primitives.base import Primitive, literal
+
+
+@dataclass(frozen=True)
+class Reshape(Primitive):
+    shape: Shape
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        (x,) = inputs
+        if differ(have := product(x.shape), want := product(self.shape)):
+            raise mismatch(f"shape {show(self.shape)} holds {want} elements, but {show(x.shape)} has {have}")
+        return self.shape, x.dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        return reshape(g, node.inputs[0].shape)
+
+
+@dataclass(frozen=True)
+class Permute(Primitive):
+    axes: tuple[int, ...]
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        return tuple(inputs[0].shape[axis] for axis in self.axes), inputs[0].dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        return permute(g, tuple(map(self.axes.index, range(len(self.axes)))))
+
+
+@dataclass(frozen=True)
+class Broadcast(Primitive):
+    shape: Shape
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        (x,) = inputs
+        pairs = zip(padded(x.shape, len(self.shape)), self.shape, strict=True)
+        if x.ndim > len(self.shape) or any(have != 1 and differ(have, want) for have, want in pairs):
+            raise mismatch(f"shape {show(x.shape)} does not broadcast to {show(self.shape)}")
+        return self.shape, x.dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        return g
+
+
+@dataclass(frozen=True)
+class Window(Primitive):
+    """Element `i` of the result is element `start + sum(i[k] * steps[k])` of the input.
+
+    Slices, flips, diagonals and the overlapping patches of a convolution are all windows.
+    """
+
+    shape: Shape
+    start: tuple[int, ...]
+    steps: tuple[tuple[int, ...], ...]
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        return self.shape, inputs[0].dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        return Assemble(node.inputs[0].shape, (self,))(g)
+
+
+@dataclass(frozen=True)
+class Assemble(Primitive):
+    """Zeros with each input added in its window: concatenation, padding, and the derivative of a window."""
+
+    shape: Shape
+    windows: tuple[Window, ...]
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        return self.shape, inputs[0].dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        return self.windows[position](g)
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else Reshape(shape)(x)
+
+
+def permute(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return x if axes == tuple(range(x.ndim)) else Permute(axes)(x)
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    axes = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    axes.insert(destination % x.ndim, source % x.ndim)
+    return permute(x, tuple(axes))
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else Broadcast(shape)(x)
+
+
+def full(shape: Shape, value: Number, dtype: DType) -> Tensor:
+    return broadcast(literal(value, dtype), shape)
+
+
+def along(axis: int, rank: int, step: int = 1) -> tuple[int, ...]:
+    """A window's step, or start, that moves along one axis."""
+    return tuple(step * (k == axis) for k in range(rank))
+
+
+def stretch(shape: Shape, axis: int, start: Size, length: Size, step: int = 1) -> Window:
+    """The window on `length` elements along one axis, and on all of the others."""
+    rank = len(shape)
+    steps = tuple(along(k, rank, step if k == axis else 1) for k in range(rank))
+    return Window(replaced(shape, axis, length), along(axis, rank, start if isinstance(start, int) else 0), steps)

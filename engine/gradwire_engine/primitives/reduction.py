@@ -1,0 +1,60 @@
+"""Primitives that combine elements: reductions and the matrix product."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from gradwire_engine.core.sizes import Shape, broadcast_shapes, differ, mismatch, padded
+from gradwire_engine.core.tensor import Node, Tensor, TensorType
+from gradwire_engine.primitives.base import Primitive
+from gradwire_engine.primitives.elementwise import cast, chain
+from gradwire_engine.primitives.layout import broadcast, reshape
+
+Combiner: TypeAlias = Literal["add", "maximum", "minimum"]
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Combines along `axes`, which stay with size 1."""
+
+    combiner: Combiner
+    axes: tuple[int, ...]
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        (x,) = inputs
+        if self.combiner != "add" and any(x.shape[axis] == 0 for axis in self.axes):
+            raise mismatch(f"an axis of size 0 has no {self.combiner}")
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape)), x.dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        (x,), (y,) = node.inputs, node.outputs
+        if self.combiner == "add":
+            return broadcast(g, x.shape)
+        winners = cast(x == y, x.dtype)
+        return chain(g, winners / total(winners, self.axes))
+
+
+@dataclass(frozen=True)
+class MatMul(Primitive):
+    """[..., m, k] by [..., k, n]; the leading axes broadcast."""
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        a, b = inputs
+        if differ(a.shape[-1], b.shape[-2]):
+            raise mismatch(f"the inner sizes must agree, got {a.shape[-1]} and {b.shape[-2]}")
+        return (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
+
+    def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
+        a, b = node.inputs
+        return g @ b.mT if position == 0 else a.mT @ g
+
+
+def total(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return Reduce("add", axes)(x) if axes else x
+
+
+def unbroadcast(x: Tensor, shape: Shape) -> Tensor:
+    """Sum `x` down to a shape that broadcasts to its own."""
+    if x.shape == shape:
+        return x
+    axes = tuple(axis for axis, size in enumerate(padded(shape, x.ndim)) if size != x.shape[axis])
+    return reshape(total(x, axes), shape)

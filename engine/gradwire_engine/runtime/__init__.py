@@ -1,0 +1,1 @@
+"""Runs tapes. Everything here that is hot is compiled by numba once, and cached on disk."""

@@ -1,0 +1,111 @@
+"""Walks a tape, and shares its large instructions' chunks with helper threads.
+
+An instruction is `kernel address, chunks, length in words`, then the kernel's words.
+
+The board is how threads meet. Each seat has its own run of an instruction's chunks, so that a thread tends to get the
+same rows in one instruction after another, and finds them in its cache. A thread that is done claims from the other
+seats. The leader waits for chunks, never for threads, so a helper that is asleep or descheduled delays nothing.
+"""
+
+import numpy as np
+
+from gradwire_engine.runtime.native import (
+    OK,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call,
+    entry_point,
+    native,
+    pointer,
+    sched_yield,
+)
+
+HEADER = 3
+
+# Byte offsets on the board. Words that different threads write have cache lines of their own.
+LINE = 128
+_INSTRUCTION, _BASES = 0, 8
+_FINISHED = LINE
+IN_USE = 2 * LINE
+SEATS = 3 * LINE  # a line each: how many chunks are left, and where the seat's run ends
+
+_SPINS = 2000
+_IDLE_YIELDS = 2000
+
+
+@native
+def _work(board: int, seats: int, seat: int, scratch: int) -> int:
+    """Run chunks while any are unclaimed, and return how many."""
+    finished = 0
+    for turn in range(seats):
+        counter = board + SEATS + (seat + turn) % seats * LINE
+        while atomic_load(counter) > 0:
+            left = atomic_add(counter, -1)
+            if left > 0:
+                # Read only now: the board cannot move on while a claimed chunk is unfinished.
+                instruction, bases = atomic_load(board + _INSTRUCTION), atomic_load(board + _BASES)
+                chunk = atomic_load(counter + 8) - left
+                call(pointer(instruction, np.int64)[0], (instruction + 8 * HEADER, bases, chunk, scratch))
+                finished += 1
+    return finished
+
+
+@native
+def _lead(board: int, seats: int, instruction: int, chunks: int, bases: int, scratch: int) -> None:
+    atomic_store(board + _INSTRUCTION, instruction)
+    atomic_store(board + _BASES, bases)
+    atomic_store(board + _FINISHED, 0)
+    for seat in range(seats - 1, -1, -1):
+        first, end = (chunks * seat + seats - 1) // seats, (chunks * (seat + 1) + seats - 1) // seats
+        atomic_store(board + SEATS + seat * LINE + 8, end)
+        atomic_store(board + SEATS + seat * LINE, end - first)
+    others = chunks - _work(board, seats, 0, scratch)
+    spins = 0
+    while atomic_load(board + _FINISHED) < others:
+        spins += 1
+        if spins > _SPINS:
+            sched_yield()
+
+
+@entry_point(4)
+def assist(board: int, seats: int, seat: int, scratch: int) -> int:
+    """Help whoever leads, until the board has been quiet for a while."""
+    quiet = 0
+    while quiet < _SPINS + _IDLE_YIELDS or atomic_load(board + IN_USE):
+        finished = _work(board, seats, seat, scratch)
+        if finished:
+            atomic_add(board + _FINISHED, finished)
+            quiet = 0
+        else:
+            quiet += 1
+            if quiet > _SPINS:
+                sched_yield()
+    return 0
+
+
+@entry_point(8)
+def run(tape: int, end: int, bases: int, slots: int, passes: int, board: int, seats: int, scratch: int) -> int:
+    """Run a tape `passes` times, and return how many passes were completed.
+
+    `bases` holds `slots` addresses, then what each advances by after a pass. If an instruction fails, scratch's second
+    word says where it is.
+    """
+    words, table = pointer(tape, np.int64), pointer(bases, np.int64)
+    for done in range(passes):
+        at = 0
+        while at < end:
+            chunks, status = words[at + 1], OK
+            if chunks > 1 and seats > 1:
+                _lead(board, seats, tape + 8 * at, chunks, bases, scratch)
+            else:
+                for chunk in range(chunks):
+                    status = call(words[at], (tape + 8 * (at + HEADER), bases, chunk, scratch))
+            if status < 0:
+                pointer(scratch, np.int64)[1] = at
+                return done
+            at += words[at + 2] - status
+        for slot in range(slots):
+            if table[slots + slot]:
+                table[slot] += table[slots + slot]
+    return passes

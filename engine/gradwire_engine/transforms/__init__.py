@@ -1,0 +1,1 @@
+"""Functions from graphs of primitives to graphs of primitives."""

@@ -1,0 +1,178 @@
+"""Rewrites that make a graph cheaper, once all its derivatives are taken. None changes what is NaN or infinite."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.sizes import broadcast_shapes, padded, whole
+from gradwire_engine.core.tensor import Tensor, ancestry
+from gradwire_engine.primitives import elementwise as e
+from gradwire_engine.primitives.base import Placeholder, Primitive, literal, literal_value
+from gradwire_engine.primitives.elementwise import Cast, Elementwise
+from gradwire_engine.primitives.layout import Assemble, Broadcast, Permute, Reshape, Window
+from gradwire_engine.primitives.reduction import MatMul, Reduce
+
+# Arithmetic that is exactly rounded, so that NumPy gives the bits that a kernel would.
+_FOLDS: dict[Primitive, Callable[..., Any]] = {
+    e.add: operator.add,
+    e.subtract: operator.sub,
+    e.multiply: operator.mul,
+    e.divide: operator.truediv,
+    e.negative: operator.neg,
+    e.sqrt: np.sqrt,
+}
+_MAX_UNROLLED_POWER = 8
+
+
+def simplify(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """An equivalent graph in which nothing is computed twice."""
+    builder = Simplifier()
+    new: dict[Tensor, Tensor] = {}
+    for node in ancestry(outputs):
+        results = (
+            node.outputs
+            if isinstance(node.op, Placeholder)
+            else builder.apply(node.op, *map(new.__getitem__, node.inputs))
+        )
+        new.update(zip(node.outputs, results, strict=True))
+    return [new[output] for output in outputs]
+
+
+class Simplifier:
+    """Builds primitives on inputs that are simplified already."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Primitive, tuple[int, ...]], tuple[Tensor, ...]] = {}
+        self._alive: list[tuple[Tensor, ...]] = []  # keys hold ids, since tensors compare element by element
+
+    def apply(self, op: Primitive, *inputs: Tensor) -> tuple[Tensor, ...]:
+        key = (op, tuple(map(id, inputs)))
+        if key not in self._known:
+            results = op.apply(*inputs)
+            rewritten = self._rewrite(op, inputs, results[0]) if len(results) == 1 else None
+            self._known[key] = (
+                results
+                if rewritten is None
+                else (
+                    self(Broadcast(results[0].shape), rewritten) if rewritten.shape != results[0].shape else rewritten,
+                )
+            )
+            self._alive.append(inputs)
+        return self._known[key]
+
+    def __call__(self, op: Primitive, *inputs: Tensor) -> Tensor:
+        return self.apply(op, *inputs)[0]
+
+    def _number(self, value: float, like: Tensor) -> Tensor:
+        return self(literal(value, like.dtype).node.op)
+
+    def _rewrite(self, op: Primitive, inputs: Sequence[Tensor], y: Tensor) -> Tensor | None:
+        """Something cheaper that broadcasts to `y`, or None."""
+        if 0 in y.shape and not (isinstance(op, Broadcast) and literal_value(inputs[0]) is not None):
+            return self._number(0, y)
+        match op:
+            case Elementwise() | Cast():
+                return self._elementwise(op, inputs, y)
+            case Reshape() | Permute() | Broadcast() | Window():
+                return self._layout(op, inputs[0], y)
+            case Reduce():
+                return self._reduce(op, inputs[0], y)
+            case MatMul():
+                return self._matmul(*inputs, y=y)
+            case Assemble(windows=[window]) if window.shape == y.shape and _is_whole(window):
+                return inputs[0]
+        return None
+
+    def _elementwise(self, op: Primitive, inputs: Sequence[Tensor], y: Tensor) -> Tensor | None:
+        if op is e.identity or op is e.stop_gradient:
+            return inputs[0]
+        if any(isinstance(x.node.op, Broadcast) for x in inputs):
+            return self(op, *map(_unbroadcast, inputs))
+        numbers = [literal_value(x) for x in inputs]
+        if y.dtype in FLOATS and None not in numbers and (op in _FOLDS or isinstance(op, Cast)):
+            with np.errstate(all="ignore"):
+                return self._number(_FOLDS.get(op, np.asarray)(*np.array(numbers, y.dtype)).item(), y)
+        if op is e.where and numbers[0] is not None:
+            return inputs[1 if numbers[0] else 2]
+        if op is e.power and numbers[1] is not None:
+            return self._power(inputs[0], numbers[1])
+        if op is e.divide and numbers[1] == 1:
+            return inputs[0]
+        if op is e.chain or op is e.multiply:
+            for number, factor, other in zip(numbers, inputs, reversed(inputs), strict=True):
+                if number == 1:
+                    return other
+                if op is e.chain and number is not None and math.isfinite(number):
+                    return self(e.multiply, other, factor) if number else factor
+        return None
+
+    def _power(self, x: Tensor, exponent: float) -> Tensor | None:
+        if exponent in (0, 1):
+            return x if exponent else self._number(1, x)
+        if x.dtype not in FLOATS:
+            return None
+        if exponent == 0.5:
+            return self(e.sqrt, x)
+        if exponent in (-0.5, -1, -2):
+            return self(
+                e.power,
+                self(e.divide, self._number(1, x), x if exponent != -0.5 else self(e.sqrt, x)),
+                self._number(math.ceil(-exponent), x),
+            )
+        if exponent in range(2, _MAX_UNROLLED_POWER + 1):
+            half = self(e.power, x, self._number(exponent // 2, x))
+            square = self(e.multiply, half, half)
+            return self(e.multiply, square, x) if exponent % 2 else square
+        return None
+
+    def _layout(self, op: Primitive, x: Tensor, y: Tensor) -> Tensor | None:
+        source = _unbroadcast(x)
+        if literal_value(source) is not None and not (isinstance(op, Broadcast) and source is x and y.shape):
+            return source
+        match op, x.node.op:
+            case (Reshape() | Broadcast(), _) if x.shape == y.shape:
+                return x
+            case (Reshape(), Reshape()) | (Broadcast(), Broadcast()):
+                return self(op, x.node.inputs[0])
+            case (Window() as window, _) if x.shape == y.shape and _is_whole(window):
+                return x
+            case (Permute(axes), _) if list(axes) == sorted(axes):
+                return x
+            case Permute(axes), Permute(earlier):
+                return self(Permute(tuple(earlier[axis] for axis in axes)), x.node.inputs[0])
+            case (Permute(axes), MatMul()) if axes == _swapped(x.ndim):
+                # A weight's gradient then lies as the weight does, and the update reads both in order.
+                a, b = (self(Permute(_swapped(factor.ndim)), factor) for factor in x.node.inputs)
+                return self(MatMul(), b, a)
+        return None
+
+    def _reduce(self, op: Reduce, x: Tensor, y: Tensor) -> Tensor | None:
+        if x.shape == y.shape:
+            return x
+        return self._number(0, y) if 0 in x.shape else None
+
+    def _matmul(self, a: Tensor, b: Tensor, y: Tensor) -> Tensor | None:
+        """A product with a vector, or of integers, is a multiplication and a sum, which fuse with their neighbours."""
+        if y.dtype in FLOATS and min(whole((*a.shape[-2:], b.shape[-1]))) > 1:
+            return None
+        rank = y.ndim + 1
+        left = self(Reshape(padded((*a.shape, 1), rank)), a)
+        right = self(Reshape(padded((*b.shape[:-2], 1, *b.shape[-2:]), rank)), b)
+        terms = self(Broadcast(broadcast_shapes(left.shape, right.shape)), self(e.multiply, left, right))
+        return self(Reshape(y.shape), self(Reduce("add", (rank - 2,)), terms))
+
+
+def _unbroadcast(x: Tensor) -> Tensor:
+    return x.node.inputs[0] if isinstance(x.node.op, Broadcast) else x
+
+
+def _swapped(rank: int) -> tuple[int, ...]:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
+def _is_whole(window: Window) -> bool:
+    return not any(window.start) and np.array_equal(window.steps, np.eye(len(window.start)))

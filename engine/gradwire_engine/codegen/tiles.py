@@ -61,7 +61,7 @@ class Tiles:
             function.finish()
 
     def _pack_strips(self, function: Function) -> None:
-        """For an `a` whose columns are contiguous: each tile's rows, step by step. Each store's excess is overwritten."""
+        """For an `a` whose columns are contiguous: each tile's rows, step by step. Later stores hide an excess."""
         target, source, step, depth, rows = function.parameters
         size = ITEMSIZE[self.dtype]
         strip_bytes = (depth + 1) * size

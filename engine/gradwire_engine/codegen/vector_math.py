@@ -12,6 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from gradwire_engine.codegen.ir import Function, Term, Value
+from gradwire_engine.core.dtypes import Array
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747229615")
@@ -195,10 +196,10 @@ _ERFC_END = 10.1  # where float32's erfc has become 0
 def _erfc_coefficients() -> list[float]:
     """`erfc(x) * exp(x^2) / t` as a polynomial in `t - 0.6`, where `t = 2 / (2 + x)`."""
 
-    def scaled(points: Sequence[float]) -> list[float]:
-        return [math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2) / t for t in np.add(points, 0.6)]
+    def scaled(points: Array) -> Array:
+        return np.array([math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2) / t for t in points + 0.6])
 
-    fit = np.polynomial.Chebyshev.interpolate(scaled, 10, domain=[2 / (2 + _ERFC_END) - 0.6, 0.4])  # type: ignore[call-overload]
+    fit = np.polynomial.Chebyshev.interpolate(scaled, 10, domain=[2 / (2 + _ERFC_END) - 0.6, 0.4])
     return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 

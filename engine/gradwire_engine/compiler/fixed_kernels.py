@@ -3,7 +3,7 @@
 import math
 
 from gradwire_engine.compiler.lowering import Lowering, lower, result_of
-from gradwire_engine.compiler.statements import Instruction, Source, chunks_for
+from gradwire_engine.compiler.statements import Instruction, Source, View, chunks_for
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.sizes import whole
@@ -16,7 +16,7 @@ from gradwire_engine.runtime.kernels import basic, indexing, random
 @lower.register
 def _iota(op: Iota, program: Lowering, node: Node) -> Source:
     target = result_of(node)
-    program.emit(Instruction(basic.iota, [target, target.count], [target]))
+    program.emit(Instruction(basic.iota, [target, target.elements], [target]))
     return target
 
 
@@ -31,7 +31,7 @@ def _check_indices(op: CheckIndices, program: Lowering, node: Node) -> Source:
             f"{place}{op.noun} {index} is out of range: {expected}", code="index_out_of_range", node=op.owner
         )
 
-    words = [target, program.contiguous(node.inputs[0]), target.count, size, op.wraps]
+    words: list[View | int] = [target, program.contiguous(node.inputs[0]), target.elements, size, op.wraps]
     program.emit(Instruction(indexing.check_indices, words, [target], failure=failure))
     return target
 
@@ -52,7 +52,7 @@ def _gather(op: Gather, program: Lowering, node: Node) -> Source:
 def _scatter(op: Scatter, program: Lowering, node: Node) -> Source:
     values, indices = map(program.contiguous, node.inputs)
     target = program.zeros(whole(node.outputs[0].shape), values.dtype)
-    chunks = chunks_for(values.count * 10, values.shape[0])
+    chunks = chunks_for(values.elements * 10, values.shape[0])
     words = [*values.shape, int(op.rows), values.itemsize if values.dtype in FLOATS else 0, chunks]
     program.emit(Instruction(indexing.scatter_add, [target, values, indices, *words], [target], chunks))
     return target
@@ -62,7 +62,7 @@ def _scatter(op: Scatter, program: Lowering, node: Node) -> Source:
 def _uniform(op: Uniform, program: Lowering, node: Node) -> Source:
     keys, target = program.contiguous(node.inputs[0]), result_of(node)
     count = math.prod(whole(op.shape))
-    chunks = chunks_for(target.count * 15, count)
-    words = [target.count // count, keys.shape[-1], count, target.itemsize, op.stream, chunks]
+    chunks = chunks_for(target.elements * 15, count)
+    words = [target.elements // count, keys.shape[-1], count, target.itemsize, op.stream, chunks]
     program.emit(Instruction(random.uniform, [target, keys, *words], [target], chunks))
     return target

@@ -61,7 +61,7 @@ def instructions_for(group: Sequence[Assignment], needed: Set[Buffer], vectors: 
     shape = views[0].shape
     targets = [views[operand] for operand in body.stores]
     weight = sum(elementwise.cost(step.function) for step in body.steps) + len(targets)
-    work = weight * math.prod(shape[:-1]) * (shape[-1] + _ROW_OVERHEAD) if shape else 0
+    work: float = weight * math.prod(shape[:-1]) * (shape[-1] + _ROW_OVERHEAD) if shape else 0
     work *= max(view.itemsize for view in views if not shape or view.strides[-1] or view is views[-1]) / 4
     span = _span(shape, chunks_for(work, _most_chunks(targets))) if shape else 1
     chunks = math.ceil(shape[0] / span) if shape else 1
@@ -74,10 +74,10 @@ def instructions_for(group: Sequence[Assignment], needed: Set[Buffer], vectors: 
         if combiner and not assignment.accumulates:
             result = memory = view._replace(shape=(view.buffer.size // view.itemsize,), strides=(1,))
             if chunks > 1 and view.strides[0] == 0:
-                memory = View.fresh((chunks * result.count,), view.dtype)
-                views[operand], chunk_strides[operand] = view._replace(buffer=memory.buffer), result.count
+                memory = View.fresh((chunks * result.elements,), view.dtype)
+                views[operand], chunk_strides[operand] = view._replace(buffer=memory.buffer), result.elements
                 codes = [_COMBINERS[combiner], _ACCUMULATORS[view.dtype]]
-                after.append(Instruction(basic.combine, [result, memory, result.count, chunks, *codes], [result]))
+                after.append(Instruction(basic.combine, [result, memory, result.elements, chunks, *codes], [result]))
             if revisited:
                 start = np.array(neutral(combiner, view.dtype), view.dtype).tobytes()
                 before.append(filling(memory, int.from_bytes(start, "little", signed=True)))
@@ -120,7 +120,7 @@ def _most_chunks(targets: Sequence[View]) -> int:
     for view in targets if shape else ():
         reach = sum(abs(stride) * (size - 1) for size, stride in zip(shape[1:], view.strides[1:], strict=True))
         if view.strides[0] == 0:
-            most = min(most, view.count * view.itemsize // (16 * view.buffer.size))
+            most = min(most, view.elements * view.itemsize // (16 * view.buffer.size))
         elif abs(view.strides[0]) <= reach and not _interleaves(view):
             return 1
     return most

@@ -1,6 +1,7 @@
 """Primitives become statements. Those that only say where elements are become views, and cost nothing."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +42,7 @@ class Lowering:
         self.statements.append(statement)
 
     def assign(self, function: str, target: View, *sources: Source, **manner: Any) -> View:
-        if target.count:
+        if target.elements:
             views = [s.broadcast(target.shape).squeezed() if isinstance(s, View) else s for s in sources]
             self.emit(Assignment(function, target.squeezed(), views, **manner))
         return target
@@ -68,8 +69,8 @@ class Lowering:
 
 
 def filling(target: View, bits: int) -> Instruction:
-    chunks = chunks_for(target.buffer.size / 4, target.count)
-    return Instruction(basic.fill, [target, target.count, target.itemsize, bits, chunks], [target], chunks)
+    chunks = chunks_for(target.buffer.size / 4, target.elements)
+    return Instruction(basic.fill, [target, target.elements, target.itemsize, bits, chunks], [target], chunks)
 
 
 def result_of(node: Node, index: int = 0) -> View:
@@ -151,7 +152,7 @@ def _are_apart(windows: Sequence[Window]) -> bool:
             ]
         )
     for intervals in map(sorted, zip(*extents, strict=True)):
-        if all(earlier[1] < later[0] for earlier, later in zip(intervals, intervals[1:], strict=False)):
+        if all(earlier[1] < later[0] for earlier, later in itertools.pairwise(intervals)):
             return True
     return len(windows) < 2
 

@@ -23,7 +23,7 @@ def _matmul(op: MatMul, program: Lowering, node: Node) -> Source:
     tiles, matrices, depth = tiles_for(c.dtype, program.vectors), math.prod(batch), min(k, DEPTH)
 
     panels, strips = math.ceil(n / tiles.panel), math.ceil(m / TILE_ROWS)
-    work = c.count * k * size / 8
+    work = c.elements * k * size / 8
     wanted = math.ceil(chunks_for(work, _MOST_CHUNKS) / matrices)
     row_blocks = math.ceil(m / MOST_BLOCK_ROWS)
     if m >= n or panels < wanted:

@@ -38,7 +38,7 @@ class View(NamedTuple):
         return View(Buffer(math.prod(shape) * ITEMSIZE[dtype], base), dtype, shape, _row_major(shape))
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(self.shape)
 
     @property
@@ -52,7 +52,7 @@ class View(NamedTuple):
 
     @property
     def is_whole_buffer(self) -> bool:
-        return self.is_contiguous and self.count * self.itemsize == self.buffer.size
+        return self.is_contiguous and self.elements * self.itemsize == self.buffer.size
 
     def squeezed(self) -> View:
         return self.permuted([axis for axis, size in enumerate(self.shape) if size != 1]) if 1 in self.shape else self

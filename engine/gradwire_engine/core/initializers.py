@@ -107,9 +107,9 @@ class Dirac(Initializer):
             raise mismatch(f"init dirac needs 3 to 5 axes, the first a multiple of {self.groups}, got {show(shape)}")
 
     def draw(self, shape: tuple[int, ...], rng: Generator) -> Array:
-        weight = np.zeros(shape)
+        weight: Array = np.zeros(shape)
         channels = np.eye(shape[0] // self.groups, shape[1])
-        weight[:, :, *(size // 2 for size in shape[2:])] = np.tile(channels, (self.groups, 1))
+        weight.T[tuple(size // 2 for size in shape[:1:-1])] = np.tile(channels, (self.groups, 1)).T
         return weight
 
 

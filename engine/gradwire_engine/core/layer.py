@@ -44,7 +44,7 @@ class _Fields:
 
 @dataclasses.dataclass(eq=False)
 class Layer(_Fields):
-    """A subclass lists its attributes as fields, and computes in `__call__`. Calling one twice shares its parameters."""
+    """A subclass has its attributes as fields, and computes in `__call__`. Two calls share the parameters."""
 
     operation: ClassVar[Operation]
 

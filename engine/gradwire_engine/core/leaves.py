@@ -26,7 +26,7 @@ def _size_name(name: str) -> str:
 
 Extent: TypeAlias = Annotated[int, Field(ge=0, lt=2**48)]
 SizeName: TypeAlias = Annotated[str, AfterValidator(_size_name)]
-TensorData: TypeAlias = Annotated[Any, WithJsonSchema({"$ref": "#/components/schemas/Tensor"})]
+TensorData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Tensor"})]
 
 
 class Leaf(Record):
@@ -69,7 +69,7 @@ class Input(Leaf):
     """Whole numbers, names that each call binds, or null for any size. Default: that of `value`, else scalar."""
 
     def checked_shape(self, dtype: DType) -> Shape:
-        return self._fitting(self.shape and [UNKNOWN if size is None else size for size in self.shape])
+        return self._fitting(None if self.shape is None else [UNKNOWN if n is None else n for n in self.shape])
 
 
 class Parameter(Leaf):

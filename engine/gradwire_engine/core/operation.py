@@ -9,7 +9,7 @@ from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar, cast, get_type_
 import numpy as np
 from pydantic import create_model
 
-from gradwire_engine.core.errors import GraphError, GradwireError, quote
+from gradwire_engine.core.errors import GradwireError, GraphError, quote
 from gradwire_engine.core.leaves import constant
 from gradwire_engine.core.scope import current_scope, entering
 from gradwire_engine.core.sizes import show
@@ -49,11 +49,7 @@ class Operation:
     @property
     def signature(self) -> str:
         inputs = [p.name if p.default is p.empty else f"{p.name}=None" for p in self.inputs]
-        attributes = [
-            f"{name}={'...' if info.is_required() else repr(info.default)}"
-            for name, info in self.attributes.model_fields.items()
-        ]
-        return f"{self.name}({', '.join(inputs + ([f'*{self.rest.name}'] if self.rest else []) + attributes)})"
+        return form_of(self.name, inputs + ([f"*{self.rest.name}"] if self.rest else []), self.attributes)
 
     def record(self, inputs: Sequence[object], keywords: Mapping[str, object]) -> Result:
         """Check a call and add it to the caller's graph."""
@@ -96,7 +92,7 @@ class Call:
     layer_name: str | None = None
     owner: str | None = None
     ordinal: int = 0
-    result_type: type = Tensor
+    result_type: Any = Tensor
     sizes: set[str] = field(default_factory=set)
     """The named sizes that its attributes use."""
 
@@ -112,7 +108,7 @@ class Call:
         outputs = Node(self, inputs, [(part.shape, part.dtype) for part in parts(result)]).outputs
         if isinstance(result, Tensor):
             return outputs[0]
-        return outputs if self.result_type is tuple else cast(Result, self.result_type(*outputs))
+        return outputs if self.result_type is tuple else self.result_type(*outputs)
 
     def expand(self) -> tuple[Tensor, ...]:
         scope = current_scope()
@@ -152,6 +148,13 @@ def op(*aliases: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return call
 
     return register
+
+
+def form_of(name: str, inputs: Sequence[str], attributes: type[Record]) -> str:
+    """How an op is called in a formula."""
+    fields = attributes.model_fields.items()
+    keywords = [f"{key}={'...' if info.is_required() else repr(info.default)}" for key, info in fields]
+    return f"{name}({', '.join([*inputs, *keywords])})"
 
 
 def parts(result: Result) -> tuple[Tensor, ...]:

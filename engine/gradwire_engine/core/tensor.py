@@ -19,7 +19,7 @@ from gradwire_engine.core.sizes import Shape, show
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = Union["Tensor", Number, Array, np.number[Any]]
-Index: TypeAlias = Union[int, slice, EllipsisType, None, "Tensor", Array, list[int]]
+Index: TypeAlias = Union[int, slice, EllipsisType, "Tensor", Array, list[int], None]
 TensorType: TypeAlias = tuple[Shape, DType]
 
 # The functions behind Python's operators, by op name. The ops fill it in, as they are written in tensors themselves.

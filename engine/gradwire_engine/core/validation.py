@@ -2,14 +2,14 @@
 
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from gradwire_engine.core.errors import GraphError, quote, suggestion
 
-R = TypeVar("R", bound="Record")
+R = TypeVar("R", bound=BaseModel)
 
 
 class Record(BaseModel):
@@ -30,11 +30,8 @@ class Record(BaseModel):
         return given
 
     @classmethod
-    def read(cls: type[R], given: object) -> R:
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            raise explained(error, given, cls.field_word) from None
+    def read(cls, given: object) -> Self:
+        return read(cls, given)
 
 
 class Report(Record):
@@ -43,7 +40,14 @@ class Report(Record):
     model_config = ConfigDict(extra="ignore")
 
 
-def explained(error: ValidationError, given: object, field_word: str = "field") -> GraphError:
+def read(model: type[R], given: object) -> R:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise _explained(error, given, getattr(model, "field_word", "field")) from None
+
+
+def _explained(error: ValidationError, given: object, field_word: str) -> GraphError:
     """The first fault in `given`. Where a field could have several forms, it lists what each would need."""
     faults = [(".".join(_path(fault, given)), fault) for fault in error.errors(include_url=False)]
     place, first = faults[0]

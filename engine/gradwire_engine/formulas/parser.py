@@ -271,7 +271,7 @@ class _Reader:
     def entry(self) -> Any:
         if self.accept("..."):
             return ...
-        bounds = [self.bound()]
+        bounds: list[Any] = [self.bound()]
         while self.accept(":") and len(bounds) < 3:
             bounds.append(self.bound())
         if len(bounds) > 1:

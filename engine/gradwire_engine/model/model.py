@@ -74,7 +74,7 @@ class Model:
 
     @property
     def optimizer(self) -> Optimizer | None:
-        return self._rule and self._rule.optimizer
+        return self._rule.optimizer if self._rule else None
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """An optimizer of the same kind keeps its state, and an unchanged schedule its position."""

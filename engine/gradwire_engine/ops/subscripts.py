@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwire_engine.core.errors import GraphError, quote
 
-Entry: TypeAlias = int | slice | EllipsisType | None | Literal["?"]
+Entry: TypeAlias = int | slice | EllipsisType | Literal["?"] | None
 
 _WORDS: dict[str, Entry] = {"...": ..., "None": None, "null": None, "?": "?"}
 _WHOLE = re.compile(r"[+-]?\s*[0-9]{1,18}")

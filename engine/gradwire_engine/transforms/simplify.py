@@ -82,7 +82,7 @@ class Simplifier:
             case Reduce():
                 return self._reduce(op, inputs[0], y)
             case MatMul():
-                return self._matmul(*inputs, y=y)
+                return self._matmul(inputs[0], inputs[1], y)
             case Assemble(windows=[window]) if window.shape == y.shape and _is_whole(window):
                 return inputs[0]
         return None

@@ -1,0 +1,162 @@
+"""The connection to a server."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack
+
+from numpy.typing import ArrayLike
+
+from gradwire._document import Document, NodeData, Ref
+from gradwire._modes import Awaiting, Blocking, call
+from gradwire._results import Arrays, Backward, Forward
+from gradwire._session import (
+    AsyncSession,
+    BaseSession,
+    CallOptions,
+    Refs,
+    Session,
+    backward_result,
+    listed,
+    mentioned,
+    request_body,
+)
+from gradwire._transport import Transport
+from gradwire_engine.core.dtypes import FloatType
+from gradwire_engine.core.tensor import Tensor
+from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary
+
+S = TypeVar("S", bound=BaseSession[Any])
+
+Nodes: TypeAlias = Tensor | NodeData | Sequence[Tensor | NodeData]
+
+
+class BaseClient(Generic[S]):
+    _session_type: type[S]
+
+    def __init__(self, url: str | None = None, *, timeout: float | None = None) -> None:
+        """With no URL, a private server runs in this process. `timeout` limits the wait for each reply, in seconds."""
+        self._server = None
+        if url is None:
+            from gradwire_server.serving import PrivateServer  # loads numba and FastAPI
+
+            self._server = PrivateServer()
+            url = self._server.url
+        self._transport = Transport(
+            url, blocking=isinstance(self, Blocking), timeout=timeout, private=bool(self._server)
+        )
+
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
+    @call
+    async def session(self, *nodes: Nodes, dtype: FloatType = "float64", seed: int = 0, id: str | None = None) -> S:
+        """Open a session on these tensors, with all that they are computed from, and on these JSON nodes."""
+        document = Document()
+        draft = document.draft(_flat(nodes))
+        body = {"nodes": draft.nodes, "dtype": dtype, "seed": seed, "id": id}
+        info = SessionInfo.read(await self._transport.send("POST", "/v1/sessions", body))
+        document.adopt(draft, info.nodes)
+        return self._session_type(self._transport, info.id, document)
+
+    @call
+    async def attach(self, session_id: str) -> S:
+        """A session that exists already. Its nodes go by their names, or as `session["name"]`."""
+        session = self._session_type(self._transport, session_id, Document())
+        await BaseSession.describe.coroutine(session)
+        return session
+
+    @call
+    async def sessions(self) -> list[SessionSummary]:
+        found: list[SessionSummary] = []
+        after: str | None = ""
+        while after is not None:
+            page = SessionPage.read(await self._transport.send("GET", "/v1/sessions", query={"after": after}))
+            found, after = found + page.sessions, page.next
+        return found
+
+    @call
+    async def forward(
+        self, outputs: Refs, *, nodes: Nodes = (), dtype: FloatType = "float64", **options: Unpack[CallOptions]
+    ) -> Forward:
+        """Compute tensors, or JSON `nodes` by name, with no session."""
+        reply, document = await self._evaluate(nodes, outputs=listed(outputs), dtype=dtype, **options)
+        return Forward(Arrays(reply["values"], document.name), None)
+
+    @call
+    async def backward(
+        self,
+        of: Ref,
+        wrt: Refs | None = None,
+        *,
+        cotangent: ArrayLike | None = None,
+        outputs: Refs = (),
+        nodes: Nodes = (),
+        dtype: FloatType = "float64",
+        **options: Unpack[CallOptions],
+    ) -> Backward:
+        """A value and its gradients, with no session."""
+        fields = {
+            "of": of,
+            "wrt": None if wrt is None else listed(wrt),
+            "cotangent": cotangent,
+            "outputs": listed(outputs),
+        }
+        reply, document = await self._evaluate(nodes, **fields, dtype=dtype, **options)
+        return backward_result(reply, of, document)
+
+    @call
+    async def ops(self) -> dict[str, str]:
+        """The form and the meaning of each op that the server has."""
+        return dict((await self._transport.send("GET", "/v1/ops"))["ops"])
+
+    @call
+    async def close(self) -> None:
+        """Close the connection. A private server stops, and its sessions go with it."""
+        await self._transport.close()
+        if self._server:
+            self._server.stop()
+
+    async def _evaluate(self, nodes: Nodes, **fields: Any) -> tuple[Any, Document]:
+        document = Document()
+        draft = document.draft([*_flat([nodes]), *mentioned(fields)])
+        document.adopt(draft, {})
+        body = request_body(fields, document) | {"nodes": draft.nodes}
+        return await self._transport.send("POST", "/v1/evaluate", body), document
+
+
+class Client(BaseClient[Session], Blocking):
+    """A connection to a server. Threads may share it."""
+
+    _session_type = Session
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(BaseClient[AsyncSession], Awaiting):
+    """A connection to a server, with calls to await."""
+
+    _session_type = AsyncSession
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def connect(url: str | None = None, *, timeout: float | None = None) -> Client:
+    """Connect to a server; with no URL, to a private one in this process."""
+    return Client(url, timeout=timeout)
+
+
+def connect_async(url: str | None = None, *, timeout: float | None = None) -> AsyncClient:
+    """Like `connect`, with calls to await."""
+    return AsyncClient(url, timeout=timeout)
+
+
+def _flat(groups: Sequence[Nodes]) -> list[Tensor | NodeData]:
+    return [node for group in groups for node in (group if isinstance(group, Sequence) else [group])]

@@ -1,0 +1,118 @@
+"""Writes tensors as the JSON nodes that declare them, and remembers what a session calls each."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.leaves import Input, Leaf
+from gradwire_engine.core.operation import Call
+from gradwire_engine.core.sizes import UNKNOWN
+from gradwire_engine.core.tensor import Node, Tensor, ancestry
+from gradwire_server.protocol.messages import NodeInfo
+
+NodeData: TypeAlias = Mapping[str, Any]
+Ref: TypeAlias = Tensor | str
+
+
+class Document:
+    def __init__(self) -> None:
+        self.names: dict[Tensor, str] = {}
+        self.known: dict[str, NodeInfo] = {}
+        """The session's nodes, as it last described them."""
+        self._layers: dict[int, tuple[object, str]] = {}
+
+    def name(self, ref: Ref) -> str:
+        return ref if isinstance(ref, str) else self.names[ref]
+
+    def handle(self, name: str) -> Tensor:
+        """A tensor that stands for one of the session's nodes."""
+        info = self.known[name]
+        tensor = Node(Input(), (), [(tuple(UNKNOWN if n is None else n for n in info.shape), info.dtype)]).outputs[0]
+        self.names[tensor] = tensor.name = name
+        return tensor
+
+    def draft(self, entries: Iterable[Ref | NodeData]) -> "Draft":
+        return Draft(self, list(entries))
+
+    def adopt(self, draft: "Draft", known: Mapping[str, NodeInfo]) -> None:
+        """Take on a draft that the session has accepted."""
+        self.names |= draft.names
+        self.known |= known
+        self._layers |= draft.layers
+
+
+class Draft:
+    """The nodes that a document lacks. A tensor with no name of its own gets its op's and a number."""
+
+    def __init__(self, document: Document, entries: list[Ref | NodeData]) -> None:
+        self._document = document
+        self.names: dict[Tensor, str] = {}
+        self.layers: dict[int, tuple[object, str]] = {}
+        self.nodes: list[NodeData] = [entry for entry in entries if isinstance(entry, Mapping)]
+        for entry in entries:
+            if not isinstance(entry, Tensor | str | Mapping):
+                raise TypeError(f"expected a tensor, a node's name or a JSON node, got {type(entry).__name__}")
+        tensors = [entry for entry in entries if isinstance(entry, Tensor)]
+        nodes = ancestry(tensors, stop=lambda node: node.outputs[0] in document.names)
+        if not nodes:
+            return
+        calls = [node.op for node in nodes if isinstance(node.op, Call)]
+        self._taken = {*document.known, *(entry.get("name") for entry in self.nodes), *(c.layer_name for c in calls)}
+        self._taken |= {output.name for node in nodes for output in node.outputs}
+        self._numbers: defaultdict[str, itertools.count[int]] = defaultdict(lambda: itertools.count(1))
+        of_layers = {parameter for call in calls for parameter in (call.parameters or {}).values()}
+        # A layer's parameter is named after the layer, so all names are settled before any node is written.
+        named = [(node, self._name(node)) for node in nodes if node.outputs[0] not in of_layers]
+        self.nodes += [self._written(node, name) for node, name in named]
+        self.nodes += [
+            {"name": output.name, "op": "identity", "inputs": [self.names[output]]}
+            for node in nodes
+            for output in node.outputs
+            if output.name not in (None, self.names[output])
+        ]
+
+    def name(self, ref: Ref) -> str:
+        return self.names[ref] if isinstance(ref, Tensor) and ref in self.names else self._document.name(ref)
+
+    def _first_use(self, call: Call) -> str | None:
+        key = id(call.parameters)
+        return (self.layers.get(key) or self._document._layers.get(key) or (None, None))[1]
+
+    def _name(self, node: Node) -> str:
+        op, first = node.op, node.outputs[0]
+        if isinstance(op, Leaf):
+            self.names[first] = first.name or self._numbered(op.op)
+            return self.names[first]
+        suffixes = [""] if op.result_type is Tensor else op.suffixes or [f".{k}" for k in range(len(node.outputs))]
+        is_new_layer = op.parameters is not None and self._first_use(op) is None
+        own = (op.layer_name if is_new_layer else None) or (None if suffixes[0] else first.name)
+        name = own or self._numbered(op.operation.name.lower())
+        self.names.update((output, name + suffix) for output, suffix in zip(node.outputs, suffixes, strict=True))
+        if is_new_layer:
+            self.layers[id(op.parameters)] = op.parameters, name  # holding the dictionary keeps its id unique
+            for suffix, parameter in op.parameters.items():
+                if parameter in self._document.names:
+                    raise GraphError(
+                        f"the session got this layer's {suffix} before the layer; add the layer's result first"
+                    )
+                self.names[parameter] = f"{name}.{suffix}"
+        return name
+
+    def _numbered(self, stem: str) -> str:
+        return next(name for k in self._numbers[stem] if (name := f"{stem}_{k}") not in self._taken)
+
+    def _written(self, node: Node, name: str) -> NodeData:
+        op = node.op
+        if isinstance(op, Leaf):
+            fields = {
+                key: value for key, value in op if value is not None and value is not type(op).model_fields[key].default
+            }
+            return {"name": name, "op": op.op, **fields}
+        inputs = [self.name(argument) if isinstance(argument, Tensor) else argument for argument in op.arguments]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        original = None if op.parameters is None else self._first_use(op)
+        sharing = {} if original in (None, name) else {"share": original}
+        return {"name": name, "op": op.operation.name, "inputs": inputs, **op.attributes, **sharing}

@@ -1,0 +1,87 @@
+"""A handle on a job, and its progress bar."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from gradwire._modes import Awaiting, Blocking, call
+from gradwire._transport import Transport
+from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.solvers.settings import Progress, TrainResult
+from gradwire_server.protocol.messages import JobInfo
+
+_POLL_SECONDS = 0.2
+
+
+class BaseJob:
+    def __init__(self, transport: Transport, session_path: str, info: JobInfo) -> None:
+        self._transport, self._path = transport, f"{session_path}/jobs/{info.id}"
+        self.info = info
+        """As the server last reported it."""
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @call
+    async def refresh(self, wait: float = 0) -> JobInfo:
+        """Ask how the job stands, after waiting up to `wait` seconds for it to end."""
+        self.info = JobInfo.read(await self._transport.send("GET", self._path, query={"wait": wait}))
+        return self.info
+
+    @call
+    async def cancel(self) -> JobInfo:
+        """Stop the job. It keeps the steps that it has made."""
+        self.info = JobInfo.read(await self._transport.send("DELETE", self._path))
+        return self.info
+
+    @call
+    async def result(self, *, progress: bool | None = None) -> TrainResult:
+        """Wait for the end, with a progress bar if `progress` is true or, by default, in a terminal or a notebook.
+
+        A job that failed raises its error; one that was cancelled gives what it had reached.
+        """
+        with _progress_bar(self.info, progress) as show:
+            while self.info.status == "running":
+                show((await BaseJob.refresh.coroutine(self, _POLL_SECONDS)).progress)
+        if self.info.error:
+            raise self.info.error.error()
+        assert self.info.result is not None
+        return self.info.result
+
+    async def _result_or_cancel(self, progress: bool | None) -> TrainResult:
+        """For a caller who holds no handle: an interrupt must not leave the job running."""
+        try:
+            return await BaseJob.result.coroutine(self, progress=progress)
+        finally:
+            if self.info.status == "running":
+                with suppress(GradwireError):
+                    await BaseJob.cancel.coroutine(self)
+
+
+class Job(BaseJob, Blocking):
+    """A job on the server."""
+
+
+class AsyncJob(BaseJob, Awaiting):
+    """A job on the server, with calls to await."""
+
+
+@contextmanager
+def _progress_bar(info: JobInfo, wanted: bool | None) -> Iterator[Callable[[Progress], None]]:
+    from rich import console, progress
+
+    screen = console.Console(stderr=True)
+    shown = screen.is_terminal or screen.is_jupyter if wanted is None else wanted
+    columns = (
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with progress.Progress(info.kind, *columns, "{task.description}", console=screen, disable=not shown) as bar:
+        task = bar.add_task("", total=info.progress.total)
+
+        def show(now: Progress) -> None:
+            bar.update(task, completed=now.steps, description="" if now.loss is None else f"loss {now.loss:.4g}")
+
+        show(info.progress)
+        yield show

@@ -1,0 +1,73 @@
+"""What calls return."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradwire._document import Ref
+from gradwire_engine.core.arrays import parse_array
+from gradwire_engine.core.dtypes import DTYPES, Array
+from gradwire_engine.core.errors import blaming, suggestion
+
+
+def outgoing(name: str, value: ArrayLike) -> Array:
+    """A caller's value as an array that can be packed. The server casts it to the node's type."""
+    with blaming(name):
+        array = parse_array(value)
+    if array.dtype.name in DTYPES:
+        return array.astype(array.dtype.name, copy=False)  # in this machine's byte order
+    return array.astype(np.int64 if np.can_cast(array.dtype, np.int64) else np.float64)
+
+
+class Arrays(Mapping[Ref, Array]):
+    """NumPy arrays by node. A tensor and its name are both keys; iteration gives the names."""
+
+    def __init__(self, packed: Mapping[str, Any], name_of: Callable[[Ref], str]) -> None:
+        self._arrays = {name: parse_array(value).copy() for name, value in packed.items()}
+        self._name_of = name_of
+
+    def __getitem__(self, ref: Ref) -> Array:
+        name = self._name_of(ref)
+        if name not in self._arrays:
+            raise KeyError(f"the reply holds no {name!r}{suggestion(name, self._arrays)}")
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return repr(self._arrays)
+
+
+@dataclass(frozen=True)
+class Forward:
+    values: Arrays
+    tape: str | None
+    """With `keep=True`: for `backward`."""
+
+    def __getitem__(self, ref: Ref) -> Array:
+        return self.values[ref]
+
+
+@dataclass(frozen=True)
+class Backward:
+    value: Array
+    """Of the node that was differentiated."""
+    values: Arrays
+    gradients: Arrays
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float | None
+    values: Arrays
+    """From before the update."""
+    gradient_norm: float
+    steps: int
+    version: int

@@ -1,0 +1,267 @@
+"""A session on a server. Tensors that it does not know yet are added to its graph by the first call that names them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack
+from urllib.parse import quote
+
+from numpy.typing import ArrayLike
+
+from gradwire._document import Document, NodeData, Ref
+from gradwire._jobs import AsyncJob, BaseJob, Job
+from gradwire._modes import Awaiting, Blocking, call
+from gradwire._results import Arrays, Backward, Forward, Step, outgoing
+from gradwire._transport import Transport
+from gradwire_engine.core.errors import unknown
+from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.nn.optimizers import Optimizer
+from gradwire_engine.solvers.settings import TrainResult
+from gradwire_server.protocol.messages import JobInfo, SessionInfo
+
+J = TypeVar("J", bound=BaseJob)
+
+Refs: TypeAlias = Ref | Sequence[Ref]
+Values: TypeAlias = Mapping[Any, ArrayLike]
+"""By tensor or by name. A mapping's key type is invariant, so naming both would refuse a plain dict of either."""
+
+
+class CallOptions(TypedDict, total=False):
+    inputs: Values
+    """Values for this call alone. They may stand in for parameters too."""
+    training: bool
+    seed: int
+
+
+class TrainOptions(CallOptions, total=False):
+    steps: int
+    epochs: int
+    batch_size: int
+    over: str
+    shuffle: bool
+
+
+def listed(refs: Refs) -> list[Ref]:
+    return [refs] if isinstance(refs, Tensor | str) else list(refs)
+
+
+def mentioned(fields: Mapping[str, Any]) -> Iterable[Ref]:
+    """The tensors in a request."""
+    for value in fields.values():
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | Mapping):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def request_body(fields: Mapping[str, Any], document: Document) -> dict[str, Any]:
+    """A request with names for tensors, and arrays for values."""
+    body: dict[str, Any] = {}
+    for key, value in fields.items():
+        if key in ("inputs", "tensors", "gradients") and value is not None:
+            body[key] = {(name := document.name(ref)): outgoing(name, array) for ref, array in value.items()}
+        elif key == "cotangent" and value is not None:
+            body[key] = outgoing(key, value)
+        elif isinstance(value, list):
+            body[key] = [document.name(item) if isinstance(item, Tensor) else item for item in value]
+        elif value is not None:
+            body[key] = document.name(value) if isinstance(value, Tensor) else value
+    return body
+
+
+def backward_result(reply: Mapping[str, Any], of: Ref, document: Document) -> Backward:
+    values = Arrays(reply["values"], document.name)
+    return Backward(values[of], values, Arrays(reply["gradients"], document.name))
+
+
+class BaseSession(Generic[J]):
+    _job_type: type[J]
+
+    def __init__(self, transport: Transport, session_id: str, document: Document) -> None:
+        self.id = session_id
+        self._transport, self._document = transport, document
+        self._path = f"/v1/sessions/{quote(session_id, safe='')}"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} at {self._transport.url}>"
+
+    def __getitem__(self, name: str) -> Tensor:
+        """One of the session's nodes, to build on."""
+        if name not in self._document.known:
+            raise unknown("node", name, self._document.known)
+        return self._document.handle(name)
+
+    def name_of(self, tensor: Tensor) -> str:
+        """The name that the session knows a tensor by."""
+        return self._document.name(tensor)
+
+    @call
+    async def describe(self) -> SessionInfo:
+        """The session's version, its steps, and each node's op, shape and type."""
+        info = SessionInfo.read(await self._transport.send("GET", self._path))
+        self._document.known |= info.nodes
+        return info
+
+    @call
+    async def add(self, *nodes: Tensor | NodeData) -> None:
+        """Add tensors or JSON nodes to the graph: all of them, or none."""
+        await self._add(nodes)
+
+    @call
+    async def graph(self) -> dict[str, Any]:
+        """The graph as it was declared, with tensors packed."""
+        return dict(await self._transport.send("GET", f"{self._path}/graph"))
+
+    @call
+    async def draw(self, format: Literal["text", "dot"] = "text") -> str:
+        """The graph as text, or for Graphviz."""
+        return str(await self._transport.send("GET", f"{self._path}/graph", query={"format": format}))
+
+    @call
+    async def assign(self, tensors: Values) -> None:
+        """Give inputs and parameters values that stay in the session."""
+        await self._request("PATCH", "tensors", tensors=tensors)
+
+    @call
+    async def tensors(self, *names: Ref) -> Arrays:
+        """Resident tensors; by default, all parameters."""
+        await self._add(names)
+        query = {"names": ",".join(map(self._document.name, names))} if names else None
+        return self._arrays((await self._transport.send("GET", f"{self._path}/tensors", query=query))["tensors"])
+
+    @call
+    async def forward(self, outputs: Refs, *, keep: bool = False, **options: Unpack[CallOptions]) -> Forward:
+        """Compute nodes. With `keep`, the result has a tape that `backward` can use."""
+        reply = await self._request("POST", "forward", outputs=listed(outputs), keep=keep, **options)
+        return Forward(self._arrays(reply["values"]), reply.get("tape"))
+
+    @call
+    async def backward(
+        self,
+        of: Ref,
+        wrt: Refs | None = None,
+        *,
+        cotangent: ArrayLike | None = None,
+        outputs: Refs = (),
+        tape: str | None = None,
+        accumulate: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Backward:
+        """The value of `of`, and its gradients by any nodes; by default, by the trainable parameters."""
+        fields = {
+            "of": of,
+            "wrt": None if wrt is None else listed(wrt),
+            "cotangent": cotangent,
+            "outputs": listed(outputs),
+        }
+        reply = await self._request("POST", "backward", **fields, tape=tape, accumulate=accumulate, **options)
+        return backward_result(reply, of, self._document)
+
+    @call
+    async def gradients(self) -> Arrays:
+        """What `backward` has accumulated."""
+        return self._arrays((await self._transport.send("GET", f"{self._path}/gradients"))["gradients"])
+
+    @call
+    async def clear_gradients(self) -> None:
+        await self._transport.send("DELETE", f"{self._path}/gradients")
+
+    @call
+    async def set_optimizer(self, optimizer: Optimizer, parameters: Refs | None = None) -> None:
+        """Set the optimizer, for all trainable parameters or only these. One of the same kind keeps its state."""
+        chosen = {} if parameters is None else {"parameters": listed(parameters)}
+        await self._request("PUT", "optimizer", **(optimizer.model_dump() | chosen))
+
+    @call
+    async def step(
+        self,
+        loss: Ref | None = None,
+        *,
+        gradients: Values | None = None,
+        outputs: Refs = (),
+        **options: Unpack[CallOptions],
+    ) -> Step:
+        """One step: down `loss`, or along `gradients`, or else along what has accumulated."""
+        reply = await self._request("POST", "step", loss=loss, gradients=gradients, outputs=listed(outputs), **options)
+        values = self._arrays(reply["values"])
+        return Step(
+            None if loss is None else values[loss].item(),
+            values,
+            reply["gradient_norm"],
+            reply["steps"],
+            reply["version"],
+        )
+
+    @call
+    async def train(
+        self,
+        loss: Ref,
+        optimizer: Optimizer | None = None,
+        *,
+        progress: bool | None = None,
+        **options: Unpack[TrainOptions],
+    ) -> TrainResult:
+        """Train on the resident inputs for `steps` or `epochs`, and wait for the end. An interrupt cancels the job."""
+        job = await BaseSession.start_training.coroutine(self, loss, optimizer, **options)
+        result: TrainResult = await job._result_or_cancel(progress)
+        return result
+
+    @call
+    async def start_training(self, loss: Ref, optimizer: Optimizer | None = None, **options: Unpack[TrainOptions]) -> J:
+        """Like `train`, but returns at once."""
+        await self._add([loss])
+        if optimizer:
+            await BaseSession.set_optimizer.coroutine(self, optimizer)
+        return self._job(await self._request("POST", "jobs", kind="train", loss=loss, **options))
+
+    @call
+    async def job(self, job_id: str) -> J:
+        """A job of this session, by id."""
+        return self._job(await self._transport.send("GET", f"{self._path}/jobs/{quote(job_id, safe='')}"))
+
+    @call
+    async def delete(self) -> None:
+        await self._transport.send("DELETE", self._path)
+
+    def _job(self, reply: object) -> J:
+        return self._job_type(self._transport, self._path, JobInfo.read(reply))
+
+    def _arrays(self, packed: Mapping[str, Any]) -> Arrays:
+        return Arrays(packed, self._document.name)
+
+    async def _add(self, entries: Iterable[Ref | NodeData]) -> None:
+        entries = list(entries)
+        if all(
+            isinstance(entry, str) or (isinstance(entry, Tensor) and entry in self._document.names) for entry in entries
+        ):
+            return
+        async with self._transport.alone():  # two calls at once must not both add a tensor
+            if (draft := self._document.draft(entries)).nodes:
+                reply = await self._transport.send("POST", f"{self._path}/nodes", {"nodes": draft.nodes})
+                self._document.adopt(draft, SessionInfo.read(reply).nodes)
+
+    async def _request(self, method: str, route: str, **fields: Any) -> Any:
+        await self._add(mentioned(fields))
+        return await self._transport.send(method, f"{self._path}/{route}", request_body(fields, self._document))
+
+
+class Session(BaseSession[Job], Blocking):
+    """A graph on the server, with its resident tensors and its optimizer. Leaving a `with` block deletes it."""
+
+    _job_type = Job
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.delete()
+
+
+class AsyncSession(BaseSession[AsyncJob], Awaiting):
+    """A session with calls to await. Leaving an `async with` block deletes it."""
+
+    _job_type = AsyncJob
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.delete()

@@ -1,0 +1,67 @@
+"""Messages over HTTP. httpx's errors are translated here, and nowhere else."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+
+from gradwire_engine.core.errors import GradwireError
+from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_msgpack
+from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
+
+_CONNECT_SECONDS = 10
+
+
+class TransportError(GradwireError, ConnectionError):
+    """The server could not be reached, or what answered is not a gradwire server."""
+
+    code = "transport"
+
+
+class Transport:
+    def __init__(self, url: str, *, blocking: bool, timeout: float | None, private: bool) -> None:
+        self.url = url if "://" in url else f"http://{url}"
+        self._lock = threading.Lock() if blocking else asyncio.Lock()
+        self._http = (httpx.Client if blocking else httpx.AsyncClient)(
+            base_url=self.url,
+            headers={"Content-Type": MSGPACK, "Accept": MSGPACK},
+            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            trust_env=not private,  # a proxy could not reach this process's own server
+        )
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """A block that one thread, or one task, is in at a time."""
+        if isinstance(self._lock, asyncio.Lock):
+            async with self._lock:
+                yield
+        else:
+            with self._lock:
+                yield
+
+    async def send(self, method: str, path: str, body: object = None, query: Mapping[str, Any] | None = None) -> Any:
+        """The reply's message, or its text."""
+        request = self._http.build_request(
+            method, path, content=None if body is None else encode_msgpack(body), params=query
+        )
+        try:
+            reply = self._http.send(request) if isinstance(self._http, httpx.Client) else await self._http.send(request)
+        except httpx.TransportError as error:
+            raise TransportError(f"no answer from {self.url}: {error or type(error).__name__}") from error
+        media_type = reply.headers.get("content-type", "")
+        if media_type.startswith(PROBLEM_JSON):
+            raise Problem.read(decode(reply.content, JSON)).error()
+        if not reply.is_success or media_type.startswith((JSON, "text/html")):
+            raise TransportError(
+                f"{self.url} did not answer as a gradwire server: {reply.status_code} {reply.text[:200]}"
+            )
+        return decode(reply.content, MSGPACK) if media_type == MSGPACK else reply.text
+
+    async def close(self) -> None:
+        if isinstance(self._http, httpx.Client):
+            self._http.close()
+        else:
+            await self._http.aclose()

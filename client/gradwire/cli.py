@@ -1,0 +1,52 @@
+"""The `gradwire` command."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from gradwire_server.settings import Settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(version("gradwire"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Automatic differentiation as a network service."""
+
+
+@app.command()
+def serve(
+    host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8000")] = None,
+    data: Annotated[Path | None, typer.Option(help="The data folder. Nothing is stored in it yet.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(help="Threads that share a large call.", show_default="all cores")
+    ] = None,
+) -> None:
+    """Run the server. Each option is also a variable, such as GRADWIRE_PORT."""
+    given = {"host": host, "port": port, "data": data, "threads": threads}
+    try:
+        settings = Settings(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise typer.BadParameter(f"{fault['msg']}, got {fault['input']!r}", param_hint=f"--{fault['loc'][0]}") from None
+    from gradwire_server import serving  # loads numba, which --help need not wait for
+
+    serving.serve(settings)
+
+
+def main() -> None:
+    app()

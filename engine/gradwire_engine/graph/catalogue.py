@@ -1,0 +1,55 @@
+"""Everything that a node's op can be, described from the ops themselves."""
+
+import inspect
+import sys
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from gradwire_engine.core.layer import LAYERS
+from gradwire_engine.core.leaves import LEAVES
+from gradwire_engine.core.operation import ALIASES, OPERATIONS, Operation, form_of
+from gradwire_engine.graph import declarations  # noqa: F401 - it registers them all
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    form: str
+    description: str
+    topic: str
+    """The docstring of the module that defines it."""
+    attributes: type[BaseModel]
+    least_inputs: int = 0
+    most_inputs: int | None = 0
+    is_layer: bool = False
+
+    @property
+    def spellings(self) -> list[str]:
+        return [self.name, *(alias for alias, name in ALIASES.items() if name == self.name)]
+
+
+def entries() -> list[Entry]:
+    leaves = [
+        Entry(name, form_of(name, [], kind), inspect.getdoc(kind) or "", _topic(kind), kind)
+        for name, kind in LEAVES.items()
+    ]
+    ops = [_entry(operation, is_layer=False) for operation in OPERATIONS.values()]
+    return leaves + ops + [_entry(layer.operation, is_layer=True) for layer in LAYERS.values()]
+
+
+def _entry(operation: Operation, is_layer: bool) -> Entry:
+    return Entry(
+        operation.name,
+        operation.signature,
+        operation.description,
+        _topic(operation.body),
+        operation.attributes,
+        operation.required,
+        None if operation.rest else len(operation.inputs),
+        is_layer,
+    )
+
+
+def _topic(definition: object) -> str:
+    return inspect.getdoc(sys.modules[definition.__module__]) or ""

@@ -1,0 +1,1 @@
+"""The HTTP service: sessions that hold graphs, and the routes to them."""

@@ -1,0 +1,94 @@
+"""Messages as JSON or MessagePack."""
+
+import base64
+import codecs
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+import orjson
+from pydantic import BaseModel
+
+from gradwire_engine.core.arrays import NON_FINITE
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError
+from gradwire_server.protocol.problems import UnreadableError
+
+JSON, MSGPACK = "application/json", "application/msgpack"
+
+_NON_FINITE_NAMES = {repr(number): name for name, number in NON_FINITE.items()}
+
+
+def is_msgpack(media_types: str) -> bool:
+    """Whether a Content-Type or Accept header names MessagePack, under any of its usual names."""
+    return "msgpack" in media_types.lower()
+
+
+def decode(body: bytes, media_type: str) -> Any:
+    try:
+        if is_msgpack(media_type):
+            return msgpack.unpackb(body)
+        return orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        if isinstance(error, msgpack.StackError) or "depth" in str(error):
+            raise GraphError("the body nests too deeply", code="too_deep") from None
+        if not isinstance(error, orjson.JSONDecodeError):
+            raise UnreadableError(f"the body is not MessagePack: {error or type(error).__name__}") from None
+        bare = error.doc.startswith(("NaN", "Inf", "-Inf", "nan", "inf"), error.pos)
+        hint = '; write non-finite numbers as the strings "NaN", "Infinity" and "-Infinity"' if bare else ""
+        raise UnreadableError(f"the body is not JSON: {error}{hint}") from None
+
+
+def encode_msgpack(message: object) -> bytes:
+    encoded: bytes = msgpack.packb(message, default=_packable)
+    return encoded
+
+
+def encode_json(message: object, *, packed: bool = False) -> bytes:
+    return orjson.dumps(_strict(message, _base64 if packed else _nested), option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _fields(record: BaseModel) -> dict[str, object]:
+    return {name: value for name, value in vars(record).items() if value is not None}
+
+
+def _packable(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.name, "shape": value.shape, "data": value.ravel().view(np.uint8).data}
+    if isinstance(value, BaseModel):
+        return _fields(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"cannot send {value!r}")
+
+
+def _strict(value: object, tensor: Callable[[Array], object]) -> object:
+    """The same message without what strict JSON lacks."""
+    if isinstance(value, np.ndarray):
+        return tensor(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _NON_FINITE_NAMES[repr(float(value))]
+    if isinstance(value, BaseModel):
+        value = _fields(value)
+    if isinstance(value, Mapping):
+        return {key: _strict(item, tensor) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item, tensor) for item in value]
+    return value
+
+
+def _base64(array: Array) -> object:
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": base64.b64encode(array.tobytes()).decode()}
+
+
+def _nested(array: Array) -> object:
+    if 0 in array.shape[:-1]:  # lists would lose the sizes after the 0
+        return _base64(array)
+    if array.dtype.kind == "f":
+        # As doubles: a float32's shortest digits, read as a double by the caller, would be another number.
+        array = array.astype(np.float64, copy=False)
+        if not np.isfinite(array).all():
+            return _strict(array.tolist(), _nested)
+    return np.ascontiguousarray(array) if array.ndim else array.item()

@@ -1,0 +1,212 @@
+"""Every request and reply."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field, RootModel, WithJsonSchema
+
+from gradwire_engine.core.dtypes import DType, FloatType
+from gradwire_engine.core.leaves import TensorData
+from gradwire_engine.core.validation import Record, Report
+from gradwire_engine.nn.optimizers import AnyOptimizer
+from gradwire_engine.solvers.settings import CallSettings, Progress, Seed, Train, TrainResult
+from gradwire_server.protocol.problems import Problem
+
+# The engine checks nodes and tensors itself, since its errors can name the node.
+NodeData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Node"})]
+Tensors: TypeAlias = dict[str, TensorData]
+SessionId: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$")]
+JobRequest: TypeAlias = Annotated[Train, Field(discriminator="kind")]
+JobStatus: TypeAlias = Literal["running", "done", "failed", "cancelled"]
+
+
+# Sessions
+
+
+class GraphDocument(Record):
+    nodes: list[NodeData] = Field(default_factory=list)
+    """In any order."""
+    dtype: FloatType = "float64"
+    """The type of leaves that state none."""
+
+
+class NewSession(GraphDocument):
+    seed: Seed = 0
+    """Fixes the parameters' first values, and the draws of training."""
+    id: SessionId | None = None
+
+
+class NewNodes(Record):
+    nodes: list[NodeData]
+
+
+class NodeInfo(Report):
+    op: str
+    shape: list[int | str | None]
+    """A name is bound by each call; null is a size that only a call can tell."""
+    dtype: DType
+
+
+class SessionSummary(Report):
+    id: str
+    version: int
+    """Rises with every change."""
+    steps: int
+    dtype: FloatType
+    job: str | None = None
+    """The job that is running, if one is."""
+
+
+class SessionInfo(SessionSummary):
+    seed: int
+    nodes: dict[str, NodeInfo]
+    optimizer: AnyOptimizer | None = None
+
+
+class SessionPage(Report):
+    sessions: list[SessionSummary]
+    next: str | None = None
+    """If there are more, pass this as `after`."""
+
+
+class Assignment(Record):
+    tensors: Tensors
+
+
+class Resident(Report):
+    tensors: Tensors
+    version: int
+
+
+class Accumulated(Report):
+    gradients: Tensors
+
+
+class OptimizerChoice(RootModel[AnyOptimizer]):
+    pass
+
+
+class Changed(Report):
+    version: int
+
+
+# Calls
+
+
+class ForwardRequest(CallSettings):
+    outputs: list[str]
+    keep: bool = False
+    """Keep a tape, for later calls to `backward`."""
+
+
+class _Gradient(CallSettings):
+    wrt: list[str] | None = None
+    """Any nodes. Default: the trainable parameters."""
+    cotangent: TensorData = None
+    """Needed unless `of` is a scalar. A number broadcasts."""
+    outputs: list[str] = Field(default_factory=list)
+
+
+class BackwardRequest(_Gradient):
+    of: str
+    tape: str | None = None
+    """Differentiate this kept forward pass, with its inputs, parameter values, mode and draws."""
+    accumulate: bool = False
+    """Add the parameters' gradients to the session's."""
+
+
+class EvaluateRequest(_Gradient, GraphDocument):
+    of: str | None = None
+    """The node to differentiate. Without it, only `outputs` are computed."""
+
+
+class StepRequest(CallSettings):
+    loss: str | None = None
+    gradients: Tensors | None = None
+    """Step along these. With neither them nor a loss, along what has accumulated, which is then cleared."""
+    outputs: list[str] = Field(default_factory=list)
+
+
+class ForwardReply(Report):
+    values: Tensors
+    tape: str | None = None
+
+
+class BackwardReply(Report):
+    values: Tensors
+    gradients: Tensors
+    version: int | None = None
+    """With `accumulate`."""
+
+
+class EvaluateReply(Report):
+    values: Tensors
+    gradients: Tensors | None = None
+
+
+class StepReply(Report):
+    values: Tensors
+    """From before the update."""
+    gradient_norm: float
+    """Before clipping."""
+    steps: int
+    version: int
+
+
+# Jobs
+
+
+class NewJob(RootModel[JobRequest]):
+    pass
+
+
+class JobInfo(Report):
+    id: str
+    kind: str
+    status: JobStatus
+    progress: Progress
+    version: int
+    """The session's, after the job's latest step."""
+    result: TrainResult | None = None
+    error: Problem | None = None
+
+
+# The service
+
+
+class Catalogue(Report):
+    ops: dict[str, str]
+    """Each op's form and meaning."""
+    aliases: dict[str, str]
+
+
+class Health(Report):
+    status: Literal["ok"] = "ok"
+
+
+# Query strings
+
+
+class Encoding(Record):
+    field_word = "query_parameter"
+
+    tensors: Literal["nested", "packed"] = "nested"
+    """How a JSON reply writes tensors."""
+
+
+class Paging(Encoding):
+    limit: Annotated[int, Field(ge=1, le=1000)] = 100
+    after: str = ""
+
+
+class GraphFormat(Encoding):
+    format: Literal["json", "dot", "text"] = "json"
+
+
+class Selection(Encoding):
+    names: str | None = None
+    """Separated by commas. Default: all parameters."""
+
+
+class Waiting(Encoding):
+    wait: Annotated[float, Field(ge=0, le=86_400)] = 0
+    """Hold the reply for up to this many seconds, until the job ends."""

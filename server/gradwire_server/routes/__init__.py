@@ -1,0 +1,5 @@
+"""The HTTP interface. Importing this package fills `table.ENDPOINTS`."""
+
+from gradwire_server.routes import calls, jobs, service, sessions
+
+__all__ = ["calls", "jobs", "service", "sessions"]

@@ -1,0 +1,55 @@
+"""The OpenAPI document, made from the table of endpoints."""
+
+import functools
+import inspect
+import re
+from collections import defaultdict
+from importlib.metadata import version
+
+from pydantic import BaseModel
+
+from gradwire_server.protocol.codecs import JSON, MSGPACK
+from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
+from gradwire_server.routes.schemas import Schema, node_schemas, reference, schema_of, tensor_schemas
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Text
+
+
+@functools.cache
+def document() -> Schema:
+    schemas = tensor_schemas() | node_schemas()
+
+    def described(model: type[BaseModel]) -> Schema:
+        schema = schema_of(model)
+        schemas.update(schema.pop("$defs", {}), **{model.__name__: schema})
+        return reference(model.__name__)
+
+    def content(model: type[BaseModel]) -> Schema:
+        return {media_type: {"schema": described(model)} for media_type in (JSON, MSGPACK)}
+
+    failure = {"description": "A refusal", "content": {PROBLEM_JSON: {"schema": described(Problem)}}}
+    paths: defaultdict[str, Schema] = defaultdict(dict)
+    for endpoint in ENDPOINTS:
+        success: Schema = {"description": "Success"}
+        for reply in endpoint.replies:
+            if issubclass(reply, BaseModel | Text):
+                forms = content(reply) if issubclass(reply, BaseModel) else {"text/*": {"schema": {"type": "string"}}}
+                success.setdefault("content", {}).update(forms)
+        paths[endpoint.path][endpoint.method.lower()] = {
+            "operationId": endpoint.handler.__name__,
+            "summary": inspect.getdoc(endpoint.handler),
+            "tags": [endpoint.handler.__module__.rpartition(".")[2]],
+            "parameters": _parameters(endpoint),
+            **({"requestBody": {"required": True, "content": content(endpoint.body)}} if endpoint.body else {}),
+            "responses": {str(endpoint.status): success, "default": failure},
+        }
+    info = {"title": "gradwire", "version": version("gradwire"), "summary": "Automatic differentiation as a service"}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}}
+
+
+def _parameters(endpoint: Endpoint) -> list[Schema]:
+    in_path = re.findall(r"{(\w+)}", endpoint.path)
+    in_query = endpoint.query.model_json_schema()["properties"]
+    return [
+        *({"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in in_path),
+        *({"name": name, "in": "query", "schema": schema} for name, schema in in_query.items()),
+    ]

@@ -1,0 +1,79 @@
+"""JSON schemas for what the engine reads itself: tensors and nodes."""
+
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel
+
+from gradwire_engine.core.arrays import NON_FINITE
+from gradwire_engine.core.dtypes import DTYPES
+from gradwire_engine.graph.catalogue import Entry, entries
+from gradwire_engine.graph.declarations import MAX_NAME_LENGTH
+
+Schema: TypeAlias = dict[str, Any]
+
+REFERENCE = "#/components/schemas/{model}"
+
+_NAME = {"type": "string", "minLength": 1, "maxLength": MAX_NAME_LENGTH, "description": "Letters, digits, _ and ."}
+_INPUT = {"type": ["string", "number", "boolean", "null"], "description": "A node's name, a number, or null to skip"}
+
+
+def reference(name: str) -> Schema:
+    return {"$ref": REFERENCE.format(model=name)}
+
+
+def schema_of(model: type[BaseModel]) -> Schema:
+    """A model's schema. pydantic refuses references that it did not make, so models mark theirs with `x-schema`."""
+
+    def linked(schema: Any) -> Any:
+        if isinstance(schema, dict):
+            own = {key: linked(value) for key, value in schema.items() if key != "x-schema"}
+            return own | reference(schema["x-schema"]) if "x-schema" in schema else own
+        return [linked(item) for item in schema] if isinstance(schema, list) else schema
+
+    return dict(linked(model.model_json_schema(ref_template=REFERENCE)))
+
+
+def closed_object(properties: Schema, required: list[str], description: str) -> Schema:
+    closed = {"type": "object", "additionalProperties": False}
+    return closed | {"description": description, "properties": properties, "required": required}
+
+
+def tensor_schemas() -> dict[str, Schema]:
+    packed = {
+        "dtype": {"enum": list(DTYPES)},
+        "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+        "data": {"type": "string", "contentEncoding": "base64"},
+    }
+    element = [{"type": "number"}, {"type": "boolean"}, {"enum": list(NON_FINITE)}]
+    return {
+        "Tensor": {"anyOf": [*element, reference("TensorList"), reference("PackedTensor")]},
+        "TensorList": {"type": "array", "items": {"anyOf": [*element, reference("TensorList")]}},
+        "PackedTensor": closed_object(packed, list(packed), "Little-endian bytes in row-major order"),
+    }
+
+
+def node_schemas() -> dict[str, Schema]:
+    formula = {"name": _NAME, "op": {"const": "formula"}, "expr": {"type": "string"}}
+    nodes = {"FormulaNode": closed_object(formula, ["name", "expr"], "A formula over other nodes")}
+    shared: dict[str, Schema] = {}
+    for entry in entries():
+        attributes = schema_of(entry.attributes)
+        shared |= attributes.get("$defs", {})
+        nodes[f"{entry.name}{'Layer' if entry.is_layer else '_node'}"] = _node(entry, attributes)
+    return shared | nodes | {"Node": {"anyOf": [reference(name) for name in nodes]}}
+
+
+def _node(entry: Entry, attributes: Schema) -> Schema:
+    inputs = {"type": "array", "items": _INPUT, "minItems": entry.least_inputs}
+    if entry.most_inputs is not None:
+        inputs["maxItems"] = entry.most_inputs
+    properties = {"name": _NAME, "op": {"enum": entry.spellings}, "inputs": inputs} | attributes["properties"]
+    required = ["name", "op", *["inputs"] * bool(entry.least_inputs)]
+    schema = closed_object(properties, required, f"`{entry.form}`: {entry.description}")
+    if not entry.is_layer:
+        required += attributes.get("required", [])
+    else:
+        properties["share"] = {"type": "string", "description": "A layer whose parameters and attributes to use"}
+        if "required" in attributes:
+            schema["anyOf"] = [{"required": attributes["required"]}, {"required": ["share"]}]
+    return schema

@@ -1,0 +1,18 @@
+"""What the service says of itself."""
+
+from gradwire_engine.core.operation import ALIASES
+from gradwire_engine.graph.catalogue import entries
+from gradwire_server.protocol import messages as m
+from gradwire_server.routes.table import endpoint
+
+
+@endpoint("GET", "/healthz")
+async def health() -> m.Health:
+    """200 once the server is ready to compute."""
+    return m.Health()
+
+
+@endpoint("GET", "/v1/ops")
+def list_ops() -> m.Catalogue:
+    """Everything that a node's op can be."""
+    return m.Catalogue(ops={entry.name: f"{entry.form}: {entry.description}" for entry in entries()}, aliases=ALIASES)

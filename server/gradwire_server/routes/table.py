@@ -1,0 +1,62 @@
+"""The table of endpoints, from which both the application and its OpenAPI document are made.
+
+A handler's parameters say what it needs: `service`, `session`, `job`, a `body` or a `query`.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from gradwire_engine.core.validation import Record, read
+from gradwire_server.protocol.messages import Encoding
+from gradwire_server.sessions.service import Service
+
+H = TypeVar("H", bound=Callable[..., object])
+
+SESSION = "/v1/sessions/{id}"
+
+
+@dataclass(frozen=True)
+class Text:
+    """A reply that is not a message."""
+
+    content: str
+    media_type: str
+
+
+class Endpoint:
+    def __init__(self, method: str, path: str, status: int, handler: Callable[..., Any]) -> None:
+        self.method, self.path, self.status, self.handler = method, path, status, handler
+        self._hints = typing.get_type_hints(handler)
+        self.body: type[BaseModel] | None = self._hints.get("body")
+        self.query: type[Encoding] = self._hints.get("query", Encoding)
+        self.replies: tuple[type, ...] = typing.get_args(self._hints["return"]) or (self._hints["return"],)
+        self.is_async = inspect.iscoroutinefunction(handler)
+        """Such a handler runs on the event loop, and so must not compute."""
+
+    def arguments(
+        self, service: Service, path: Mapping[str, str], query: Record, body: Callable[[], object]
+    ) -> dict[str, Any]:
+        known: dict[str, Any] = {"service": service, "query": query}
+        if "id" in path:
+            known["session"] = service[path["id"]]
+        if "job" in path:
+            known["job"] = known["session"].jobs[path["job"]]
+        if self.body:
+            known["body"] = read(self.body, body())
+        return {name: value for name, value in known.items() if name in self._hints}
+
+
+ENDPOINTS: list[Endpoint] = []
+
+
+def endpoint(method: str, path: str, status: int = 200) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        ENDPOINTS.append(Endpoint(method, path, status, handler))
+        return handler
+
+    return register

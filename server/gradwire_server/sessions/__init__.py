@@ -1,0 +1,1 @@
+"""What a session does, with no word of HTTP."""

@@ -2,6 +2,7 @@
 
 import difflib
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -58,13 +59,14 @@ def quote(value: object) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message that names the known word nearest to `word`; empty if none is near."""
-    by_plain_form = {_plain(name): name for name in known}
-    nearest = difflib.get_close_matches(_plain(word[:100]), by_plain_form, n=1)
-    if nearest:
-        return f"; did you mean {quote(by_plain_form[nearest[0]])}?"
-    if 0 < len(by_plain_form) <= 12:
-        return f"; known: {', '.join(by_plain_form.values())}"
-    return ""
+    by_plain_form: defaultdict[str, list[str]] = defaultdict(list)
+    for name in known:
+        by_plain_form[_plain(name)].append(name)
+    for nearest in difflib.get_close_matches(_plain(word[:100]), by_plain_form, n=1):
+        spelling = difflib.get_close_matches(word[:100], by_plain_form[nearest], n=1, cutoff=0)[0]
+        return f"; did you mean {quote(spelling)}?"
+    names = dict.fromkeys(name for names in by_plain_form.values() for name in names)
+    return f"; known: {', '.join(names)}" if 0 < len(names) <= 12 else ""
 
 
 def unknown(kind: str, word: str, known: Iterable[str]) -> GraphError:

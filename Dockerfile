@@ -1,0 +1,16 @@
+FROM python:3.12-slim
+
+RUN useradd --create-home --uid 1000 gradwire && install -d -o gradwire /data
+COPY pyproject.toml README.md /src/
+COPY engine /src/engine
+COPY server /src/server
+COPY client /src/client
+RUN pip install --no-cache-dir /src
+
+USER gradwire
+# Compiles the kernels into the user's cache. On another kind of processor, the first start compiles them again.
+RUN python -c "import gradwire_server.app"
+
+ENV GRADWIRE_HOST=0.0.0.0 GRADWIRE_DATA=/data
+EXPOSE 8000
+CMD ["gradwire", "serve"]

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test test-peers lint reference benchmark
+
+serve: .venv/base
+	$(BIN)/gradwire serve $(OPTIONS)
+
+test: .venv/dev
+	$(BIN)/pytest
+
+# The tests that compare with PyTorch.
+test-peers: .venv/dev .venv/peers
+	$(BIN)/pytest tests/peers
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: .venv/base
+	$(BIN)/python docs/reference.py > docs/ops.md
+
+benchmark: .venv/peers
+	$(BIN)/python benchmarks/start_up.py
+	$(BIN)/python benchmarks/training.py
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev .venv/peers: .venv/%: .venv/base
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

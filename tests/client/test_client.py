@@ -1,0 +1,128 @@
+import asyncio
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import gradwire as gw
+from support.graphs import GRADIENT, REGRESSION, ROWS, assert_close
+
+
+def test_operators_arrays_and_gradients(client):
+    x, a = gw.parameter("x", [1.0, 2.0, 3.0]), np.array([2.0, 0.5, 1.0])
+    y = gw.sum(gw.where((x > 1) & ~(x == 3), a * x**2, 1 / x)) - x[np.array([0, 0])] @ abs(-x[1:])
+    result = client.backward(y)
+    assert_close(result.value, 1 + 2 + 1 / 3 - 5)
+    assert_close(result.gradients[x], [-1 - 5, 2 - 1, -1 / 9 - 1])
+    assert list(result.gradients) == ["x"]
+
+
+def test_a_wrong_shape_raises_on_its_own_line():
+    x = gw.input("x", ["batch", 3])
+    with pytest.raises(gw.GraphError, match=r"matmul\(x\[batch, 3\], float64\[4, 2\]\).*3 and 4"):
+        x @ np.ones((4, 2))
+    with pytest.raises(gw.GraphError, match="did you mean 'axis'"):
+        gw.sum(x, axsi=0)
+    with pytest.raises(gw.GraphError, match="out_features"):
+        gw.nn.Linear(0)
+    with pytest.raises(gw.GraphError, match="no truth value"):
+        bool(x > 0)
+    assert gw.reshape(x, shape=[x.shape[0], 1, -1]).shape == ("batch", 1, 3)
+
+
+def test_a_network_learns(client, rng, capsys):
+    points = rng.standard_normal((500, 2))
+    x, label = gw.input("x", ["batch", 2]), gw.input("label", ["batch"], dtype="int64")
+    logits = gw.nn.Linear(2, name="out")(gw.tanh(gw.nn.Linear(16)(x)))
+    loss = gw.cross_entropy(logits, label)
+    with client.session(loss, dtype="float32") as session:
+        session.assign({x: points, label: points.prod(1) > 0})
+        result = session.train(loss, gw.optim.Adam(lr=0.03), epochs=40, batch_size=64, progress=True)
+        accuracy = gw.mean(gw.argmax(logits, axis=1) == label)  # a node that the session has not seen
+        assert session.forward(accuracy)[accuracy] > 0.95
+        assert list(session.tensors()) == ["linear_1.weight", "linear_1.bias", "out.weight", "out.bias"]
+    assert result.steps == 320
+    assert "320/320" in capsys.readouterr().err
+    with pytest.raises(gw.NotFoundError):
+        session.describe()
+
+
+def test_a_layer_that_is_called_twice_shares_its_parameters(client):
+    layer, x = gw.nn.Linear(2, bias=False), gw.input("x", value=[1.0, 2.0])
+    session = client.session(once := layer(x))
+    session.assign({layer.parameters["weight"]: [[0, 2], [1, 0]]})
+    twice = layer(once).named("twice")
+    assert session.forward(twice)["twice"].tolist() == [2, 4]
+    assert len(session.tensors()) == 1
+
+
+def test_several_results(client):
+    first, second = gw.split(gw.constant(np.arange(4)), sections=2)
+    values = client.forward([first, second.named("rest")]).values
+    assert (values[first].tolist(), values[second].tolist(), values[second].dtype) == ([0, 1], [2, 3], np.int64)
+
+
+def test_json_nodes_and_attaching(client):
+    assert client.backward("loss", nodes=REGRESSION, inputs=ROWS).gradients["w"].tolist() == GRADIENT
+    session = client.attach(client.session(REGRESSION).id)
+    assert session.id in [entry.id for entry in client.sessions()]
+    penalised = session["loss"] + gw.sum(session["w"] ** 2)
+    assert session.backward(penalised, inputs=ROWS).gradients["w"].tolist() == [3, -8]
+    session.add({"name": "half", "expr": "loss / 2"})
+    assert client.session(session.graph()["nodes"]).forward("half", inputs=ROWS)["half"] == 1.25
+    assert "half: float64[] = loss / 2" in session.draw()
+
+
+def test_tapes_accumulation_and_steps(client):
+    session = client.session(REGRESSION)
+    session.set_optimizer(gw.optim.SGD(lr=1), parameters=["w"])
+    tape = session.forward("loss", inputs=ROWS, keep=True).tape
+    session.backward("loss", tape=tape, accumulate=True)
+    assert session.gradients()["w"].tolist() == GRADIENT
+    assert session.step().steps == 1
+    assert session.step("loss", inputs=ROWS).loss == (2**2 + 17**2) / 2
+
+
+@pytest.mark.parametrize(
+    "array", [np.ones((2, 2), "float16"), np.ones((2, 4), ">i2")[:, ::2], np.ones((2, 2)).T, [[1, True]] * 2]
+)
+def test_any_numeric_array_goes_in(client, array):
+    x = gw.input("x", [2, 2])
+    assert client.forward(x, inputs={x: array})[x].tolist() == [[1, 1], [1, 1]]
+
+
+def test_errors_are_typed(client):
+    session = client.session(REGRESSION)
+    with pytest.raises(gw.GraphError) as refusal:
+        session.forward("loss", inputs={"x": ROWS["x"]})
+    assert (refusal.value.node, refusal.value.code) == ("t", "missing_input")
+    with pytest.raises(gw.NonFiniteError, match="training stopped at step"):
+        session.train("loss", gw.optim.SGD(lr=100), steps=1000, inputs=ROWS)
+    job = session.start_training("loss", gw.optim.SGD(lr=0), steps=10**12, inputs=ROWS | {"w": [1, 1]})
+    with pytest.raises(gw.ConflictError):
+        session.assign(ROWS)
+    assert session.job(job.id).cancel().status == job.refresh().status == "cancelled"
+
+
+def test_the_same_calls_can_be_awaited(url):
+    async def main():
+        async with gw.connect_async(url) as client, await client.session(REGRESSION) as session:
+            doubled = 2 * session["loss"]
+            results = await asyncio.gather(*(session.backward(doubled, inputs=ROWS) for _ in range(5)))
+            trained = await session.train("loss", gw.optim.SGD(lr=0.1), steps=500, inputs=ROWS)
+            return [result.value for result in results], trained.loss
+
+    assert asyncio.run(main()) == ([5] * 5, pytest.approx(0))
+
+
+def test_with_no_url_a_private_server_runs_until_it_is_closed():
+    with gw.connect() as client:
+        assert client.backward(gw.parameter("x", 3) ** 2).gradients["x"] == 6
+    with gw.connect(client.url) as late, pytest.raises(gw.TransportError, match="no answer from"):
+        late.ops()
+
+
+def test_importing_loads_neither_numba_nor_fastapi():
+    script = "import sys, gradwire; print({'numba', 'llvmlite', 'fastapi', 'scipy'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gradwire_engine.codegen.loop_nest import generated_kernel
+from gradwire_engine.codegen.machine import Vectors
+from gradwire_engine.compiler.pipeline import compile_plan
+from gradwire_engine.compiler.plan import Plan
+from gradwire_engine.compiler.statements import View
+from gradwire_engine.core.errors import LimitError
+from gradwire_engine.core.memory import copied
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.queries import Backward, Forward
+from gradwire_engine.primitives.base import Placeholder
+from gradwire_engine.runtime.team import Team
+from support.graphs import assert_close, formulas, leaves, model_of, node, value
+
+EXTENTS = st.sampled_from([2, 5, 6, 7, 16, 17, 63, 65, 200, 257, 520])
+
+
+@settings(max_examples=120)
+@given(
+    st.tuples(EXTENTS, EXTENTS, EXTENTS),
+    st.tuples(*[st.sampled_from(["{}", "{}.T", "{}[::-1, ::2]"])] * 2),
+    st.sampled_from(["float32", "float64"]),
+    st.sampled_from([Vectors(16, 16), Vectors(32, 16), Vectors(64, 32)]),
+)
+def test_matrix_products_in_every_layout(sizes, layouts, dtype, vectors):
+    def stored(layout, rows, columns):
+        shape = {"{}": (rows, columns), "{}.T": (columns, rows)}.get(layout, (rows, 2 * columns))
+        return np.random.default_rng(rows).integers(-9, 9, shape).astype(dtype)  # small integers sum exactly
+
+    values = {"a": stored(layouts[0], *sizes[:2]), "b": stored(layouts[1], *sizes[1:])}
+    expr = f"{layouts[0].format('a')} @ {layouts[1].format('b')}"
+    result = model_of(expr, values, vectors=vectors).forward(["y"], Context())["values"]["y"]
+    assert (result == eval(expr, values)).all()
+
+
+@given(st.lists(st.integers(1, 4), max_size=4), st.data())
+def test_a_reshaped_view_has_the_same_elements(shape, data):
+    def elements(view):
+        return [view.offset + np.dot(index, view.strides) for index in np.ndindex(view.shape)]
+
+    view = View.fresh(tuple(shape), "int64").permuted(data.draw(st.permutations(range(len(shape)))))
+    sizes = [*data.draw(st.permutations(shape)), 1]
+    reshaped = view.reshaped((sizes[0] * sizes[-1 if len(sizes) < 2 else 1], *sizes[2:]))
+    assert elements(reshaped) == elements(view) if reshaped else not view.is_contiguous
+
+
+def test_threads_change_no_bit(rng):
+    values = {"x": rng.standard_normal((3001, 70), "float32"), "w": rng.standard_normal((70, 90), "float32")}
+    graph = Graph([*leaves(values), *formulas(y="sum(softmax(dropout(x) @ w)^2) + sum(max(x, axis=0))")])
+    alone, *shared = (
+        Model(graph, team=Team(size)).backward("y", None, None, (), Context(training=True)) for size in (1, 2, 2, 5)
+    )
+    for answer in shared:
+        assert answer["values"]["y"] == alone["values"]["y"]
+        assert all((answer["gradients"][name] == alone["gradients"][name]).all() for name in values)
+
+
+@pytest.mark.parametrize(
+    "expr", ["sum(x, axis=0)", "max(x, axis=0)", "min(x)", "sum(x, axis=(0, 2))", "sum(x > 0)", "x[1:] - x[:-1]"]
+)
+def test_work_that_is_cut_into_chunks(expr, rng):
+    x = rng.standard_normal((1003, 37, 11))
+    assert_close(value(expr, x=x), eval(expr, vars(np) | {"x": x}), 1e-9)
+
+
+def test_a_chain_fuses_and_needs_no_memory():
+    model = model_of("tanh(2 * x + 1) * x - exp(x)", {"x": np.ones(1000)})
+    program = model.program(Backward("y", ("x",), (), (1000,)), Context())
+    assert (len(program.kernels), program.arena_size) == (1, 0)
+
+
+def test_what_a_call_does_not_need_is_not_computed():
+    values = {"x": np.ones(3), "far": np.array([99])}
+    model = model_of("2 * x", values, nodes=[node("absent", "input"), *formulas(other="x[far] * absent")])
+    assert len(model.program(Forward(("y",)), Context()).kernels) == 1
+
+
+def test_equal_products_are_computed_once():
+    model = model_of("sin(x @ x) + cos(x @ x)", {"x": np.ones((9, 9))})
+    assert len(model.program(Forward(("y",)), Context()).kernels) == 2
+
+
+def test_the_arena_is_reused():
+    chain = {f"h{k + 1}": f"h{k} @ h0" for k in range(30)}
+    model = model_of("sum(h30)", {"h0": np.eye(64)}, nodes=formulas(**chain))
+    assert model.program(Forward(("y",)), Context()).arena_size <= 3 * 64 * 64 * 8
+
+
+def test_a_new_batch_size_generates_no_code(rng):
+    nodes = [node("x", "input", shape=["batch", 20]), node("t", "input", shape=["batch"], dtype="int64")]
+    nodes += [node("h", "Linear", "x", out_features=30), node("z", "Linear", "r", out_features=10)]
+    model = Model(Graph(nodes + formulas(r="relu(h)", y="cross_entropy(z, t)")))
+    generated = []
+    for rows in (7, 2, 33, 64, 5000):
+        context = model.context({"x": rng.standard_normal((rows, 20)), "t": np.zeros(rows)}, False, 0)
+        model.backward("y", None, None, (), context)
+        generated.append(generated_kernel.cache_info().misses)
+    assert len(set(generated)) == 1
+
+
+def test_graphs_that_differ_only_in_their_numbers_share_a_program():
+    first, second = (model_of("x * x", {"x": [number, 1]}) for number in (2, 3))
+    assert first.program(Forward(("y",)), Context()) is second.program(Forward(("y",)), Context())
+    assert second.forward(["y"], Context())["values"]["y"].tolist() == [9, 1]
+
+
+def test_updates_all_read_the_old_state():
+    a, b = (Placeholder(name, (40,), "float64")() for name in "ab")
+    arrays = {"a": copied(np.zeros(40)), "b": copied(np.ones(40))}
+    compile_plan(Plan(updates={a: b, b: a})).run(arrays)
+    assert (arrays["a"].tolist(), arrays["b"].tolist()) == ([1] * 40, [0] * 40)
+
+
+@pytest.mark.parametrize("side", [10**6, 2**32])
+def test_too_much_memory_is_refused_from_the_plan(side):
+    with pytest.raises(LimitError):
+        value(f"exp(broadcast_to(x, shape=[{side}, {side}]))", x=1)

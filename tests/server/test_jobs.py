@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from support.graphs import ROWS, formulas, node
+
+COUNTER = [node("w", "parameter", value=0), *formulas(loss="-w")]
+
+
+@pytest.fixture
+def counter(open_session):
+    session = open_session(COUNTER)
+    session("PUT", "/optimizer", kind="sgd", lr=1)
+    return session
+
+
+def train(session, **settings):
+    return session("POST", "/jobs?wait=30", kind="train", loss="loss", **settings)
+
+
+def test_a_job_gives_the_bits_of_single_steps(open_session):
+    nodes = [node("w", "parameter", value=list(range(30))), *formulas(loss="sum(sin(dropout(w)))")]
+    by_job, by_steps = open_session(nodes), open_session(nodes)
+    for session in (by_job, by_steps):
+        session("PUT", "/optimizer", kind="adam", lr=0.1, schedule={"kind": "exponential", "gamma": 0.9})
+    losses = [by_steps("POST", "/step", loss="loss")["values"]["loss"] for _ in range(25)]
+    train(by_job, steps=5)
+    job = train(by_job, steps=20)
+    assert (job["status"], job["result"]["loss"], by_job("GET")["steps"]) == ("done", losses[-1], 25)
+    assert [point["loss"] for point in job["result"]["history"]] == losses[5:]
+    assert by_job("GET", "/tensors")["tensors"] == by_steps("GET", "/tensors")["tensors"]
+
+
+@pytest.mark.parametrize(("batch_size", "steps"), [(4, 9), (5, 6), (99, 3)])
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_an_epoch_sees_each_row_once(open_session, batch_size, steps, shuffle):
+    nodes = [node("x", "input", shape=[10, "rows"], value=np.eye(10).tolist()), node("w", "parameter", value=[0] * 10)]
+    session = open_session(nodes + formulas(loss="-sum(w @ x)"))
+    session("PUT", "/optimizer", kind="sgd", lr=1)
+    assert train(session, epochs=3, batch_size=batch_size, over="rows", shuffle=shuffle)["result"]["steps"] == steps
+    assert session("GET", "/tensors")["tensors"]["w"] == [3] * 10
+
+
+def test_shuffling_differs_by_epoch_and_follows_the_seed(open_session):
+    def order(seed, **settings):
+        nodes = [node("x", "input", shape=["batch"], value=list(range(20))), node("w", "parameter", value=1)]
+        session = open_session(nodes + formulas(loss="sum(w * x)"), seed=seed)
+        session("PUT", "/optimizer", kind="sgd", lr=0)
+        return [point["loss"] for point in train(session, epochs=2, batch_size=1, **settings)["result"]["history"]]
+
+    assert order(1, shuffle=False) == list(range(20)) * 2
+    assert order(1) == order(1) != order(2)
+    assert order(1)[:20] != order(1)[20:]
+
+
+def test_a_running_job_allows_reads_refuses_changes_and_can_be_cancelled(counter):
+    job = counter("POST", "/jobs?wait=0.1", kind="train", loss="loss", steps=10**12)
+    assert (job["status"], counter("GET")["job"]) == ("running", job["id"])
+    assert counter.send("POST", "/step", loss="loss").json()["code"] == "job_running"
+    assert counter("POST", "/forward", outputs=["w"])["values"]["w"] >= job["progress"]["steps"] > 0
+    ended = counter("DELETE", f"/jobs/{job['id']}")
+    assert (ended["status"], ended["version"]) == ("cancelled", counter("GET")["version"])
+    assert counter("GET", "/tensors")["tensors"]["w"] == counter("GET")["steps"] == ended["result"]["steps"]
+    assert counter("POST", "/step", loss="loss")["steps"] == ended["result"]["steps"] + 1
+
+
+def test_the_history_is_bounded_and_covers_the_run(counter):
+    history = train(counter, steps=12_345)["result"]["history"]
+    assert 500 < len(history) <= 1000
+    assert (history[0], history[-1]["step"]) == ({"step": 16, "loss": -7.5}, 12_345)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("loss", ["w^2", "abs(w) * 1e30"])
+def test_a_run_that_diverges_stops_with_finite_parameters(open_session, dtype, loss):
+    session = open_session([node("w", "parameter", value=1), *formulas(loss=loss)], dtype=dtype)
+    session("PUT", "/optimizer", kind="sgd", lr=1e3 if loss == "w^2" else 1e300)
+    job = train(session, steps=1000)
+    assert (job["status"], job["error"]["code"]) == ("failed", "non_finite")
+    assert f"step {session('GET')['steps'] + 1}," in job["error"]["detail"]
+    assert isinstance(session("GET", "/tensors")["tensors"]["w"], float)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"steps": 1}, "has no value"),
+        ({"inputs": ROWS}, "either steps or epochs"),
+        ({"steps": 1, "inputs": ROWS, "batchsize": 1}, "did you mean 'batch_size'"),
+        ({"steps": 1, "inputs": ROWS, "batch_size": 1, "over": "bach"}, "did you mean 'batch'"),
+        ({"steps": 1, "inputs": ROWS, "loss": "p"}, "a loss must be one number"),
+        ({"kind": "trian"}, "did you mean 'train'"),
+    ],
+)
+def test_a_wrong_job_is_refused_at_once(regression, settings, words):
+    regression("PUT", "/optimizer", kind="sgd")
+    assert words in regression.refusal(422, "POST", "/jobs", **{"kind": "train", "loss": "loss"} | settings)["detail"]

@@ -1,0 +1,65 @@
+"""Short ways to write nodes, and to compute them with the engine alone."""
+
+import numpy as np
+
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.model import Context, Model
+from gradwire_engine.runtime.team import Team
+
+TEAM = Team(3)
+
+
+def node(name, op, *inputs, **attributes):
+    return {"name": name, "op": op, **({"inputs": list(inputs)} if inputs else {}), **attributes}
+
+
+def formulas(**exprs):
+    return [{"name": name, "expr": expr} for name, expr in exprs.items()]
+
+
+def leaves(values):
+    """Floats become parameters, and the rest inputs. NumPy values keep their type."""
+    return [
+        node(
+            name,
+            "input" if isinstance(value, np.ndarray) and value.dtype.kind != "f" else "parameter",
+            value=value,
+            **({"dtype": value.dtype.name} if isinstance(value, np.ndarray) else {}),
+        )
+        for name, value in values.items()
+    ]
+
+
+def model_of(expr, values, dtype="float64", nodes=(), **options):
+    """A model in which `y` is this formula."""
+    return Model(Graph([*leaves(values), *nodes, *formulas(y=expr)], dtype), team=TEAM, **options)
+
+
+def value(expr, dtype="float64", **values):
+    return model_of(expr, values, dtype).forward(["y"], Context())["values"]["y"]
+
+
+def gradient(expr, x, dtype="float64"):
+    return model_of(expr, {"x": x}, dtype).backward("y", ["x"], 1, (), Context())["gradients"]["x"]
+
+
+def assert_close(actual, expected, tolerance=1e-12):
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(np.asarray(actual, float), np.asarray(expected, float), rtol=tolerance, atol=tolerance)
+
+
+def slope_along(function, x, direction, step=1e-6):
+    """A central difference."""
+    return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+
+
+REGRESSION = [
+    node("x", "input", shape=["batch", 2]),
+    node("t", "input", shape=["batch"]),
+    node("w", "parameter", value=[2, -1]),
+    node("p", "matmul", "x", "w"),
+    node("loss", "mse_loss", "p", "t"),
+]
+# The residuals are 1 and -2, so the loss is 2.5 and its gradient by w is x.T @ [1, -2].
+ROWS = {"x": [[1, 0], [1, 3]], "t": [1, 1]}
+GRADIENT = [-1, -6]

@@ -1,0 +1,129 @@
+"""Each op as a formula, beside what NumPy or SciPy makes of it."""
+
+import inspect
+
+import numpy as np
+from scipy import special, stats
+
+_SAME_IN_NUMPY = "negative square abs sign floor ceil round exp expm1 sin cos atan sinh cosh tanh asinh"
+_OF_POSITIVES = "sqrt reciprocal log log1p log2 log10"
+_OF_PAIRS = """add subtract multiply divide floor_divide remainder maximum minimum atan2 hypot logaddexp
+    equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor"""
+_REDUCTIONS = "sum mean max min prod var std argmax argmin any all"
+_HOWS = [{}, {"axis": 0}, {"axis": -1, "keepdims": True}]
+
+
+def _keywords(how):
+    return "".join(f", {key}={setting}" for key, setting in how.items())
+
+
+def picked(log_p, ids):
+    return -np.take_along_axis(log_p, ids[:, None], 1)[:, 0]
+
+
+TABLE = {
+    **{f"{name}(a)": lambda a, f=getattr(np, name): f(a) for name in _SAME_IN_NUMPY.split()},
+    **{f"{name}(p)": lambda p, f=getattr(np, name): f(p) for name in _OF_POSITIVES.split()},
+    **{f"{name}(u)": lambda u, f=getattr(np, name): f(u) for name in ("tan", "asin", "acos", "atanh")},
+    **{f"{name}(a, row)": lambda a, row, f=getattr(np, name): f(a, row) for name in _OF_PAIRS.split()},
+    **{
+        f"{name}(a{_keywords(how)})": lambda a, f=f, how=how: f(a, **how)
+        for name, f in [
+            *((name, getattr(np, name)) for name in _REDUCTIONS.split()),
+            ("logsumexp", special.logsumexp),
+            ("vector_norm", np.linalg.vector_norm),
+        ]
+        for how in _HOWS
+    },
+    "acosh(1 + p)": lambda p: np.acosh(1 + p),
+    "rsqrt(p)": lambda p: p**-0.5,
+    "pow(p, a)": lambda p, a: p**a,
+    "a^3 + a^8 + p^-2 + p^0.5 + p^-0.5 + p^2.5 + 2^a": lambda a, p: (
+        a**3 + a**8 + p**-2 + p**0.5 + p**-0.5 + p**2.5 + 2**a
+    ),
+    "log(p, 2 + u)": lambda p, u: np.log(p) / np.log(2 + u),
+    "xlogy(a, p)": lambda a, p: special.xlogy(a, p),
+    "erf(a)": lambda a: special.erf(a),
+    "erfc(a)": lambda a: special.erfc(a),
+    "clip(a, min=-0.5, max=0.7)": lambda a: a.clip(-0.5, 0.7),
+    "astype(3 * a, dtype='int32')": lambda a: (3 * a).astype("int32"),
+    "identity(a) + zeros_like(a) + ones_like(row)": lambda a, row: a + np.ones_like(row),
+    "stop_gradient(ids) * 0.5": lambda ids: ids * 0.5,
+    "where(a > 0, a, row)": lambda a, row: np.where(a > 0, a, row),
+    "logical_not(ids)": lambda ids: ids == 0,
+    "bitwise_or(bitwise_and(ids, 6), bitwise_invert(ids))": lambda ids: ids & 6 | ~ids,
+    "isnan(log(a)) & ~isinf(a) & isfinite(a)": lambda a: a < 0,
+    "(ids - 3) // 2 + (ids - 3) % -2 + 2^ids + ids^3": lambda ids: (ids - 3) // 2 + (ids - 3) % -2 + 2**ids + ids**3,
+    "sum(cube, axis=[0, 2])": lambda cube: cube.sum((0, 2)),
+    "var(cube, axis=1, correction=1)": lambda cube: cube.var(1, ddof=1),
+    "vector_norm(a, ord=3) + vector_norm(a, ord=inf)": lambda a: (abs(a) ** 3).sum() ** (1 / 3) + abs(a).max(),
+    "relu(a)": lambda a: np.maximum(a, 0),
+    "leaky_relu(a, negative_slope=0.2)": lambda a: np.maximum(a, 0.2 * a),
+    "elu(a, alpha=2)": lambda a: np.where(a > 0, a, 2 * np.expm1(a)),
+    "sigmoid(a)": lambda a: special.expit(a),
+    "softplus(a)": lambda a: np.logaddexp(a, 0),
+    "log_sigmoid(a)": lambda a: special.log_expit(a),
+    "silu(a)": lambda a: a * special.expit(a),
+    "gelu(a)": lambda a: a * stats.norm.cdf(a),
+    "gelu(a, approximate='tanh')": lambda a: a / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (a + 0.044715 * a**3))),
+    "softmax(cube, axis=1)": lambda cube: special.softmax(cube, 1),
+    "log_softmax(a)": lambda a: special.log_softmax(a, -1),
+    "a / size(a) * size(a, axis=0)": lambda a: a / a.shape[1],
+    "arange(start=7, stop=-2, step=-3)": lambda: np.arange(7, -2, -3),
+    "m + eye(n=5)": lambda m: m + np.eye(5),
+    "reshape(cube.T, shape=[-1, 6])": lambda cube: cube.T.reshape(-1, 6),
+    "flatten(cube, start_axis=1)": lambda cube: cube.reshape(3, -1),
+    "squeeze(expand_dims(a, axis=-1)[:1], axis=0)": lambda a: a[0, :, None],
+    "permute_dims(cube, axes=[2, 0, 1])": lambda cube: cube.transpose(2, 0, 1),
+    "transpose(cube)": lambda cube: cube.T,
+    "matrix_transpose(cube)": lambda cube: cube.mT,
+    "broadcast_to(row, shape=[2, 3, -1])": lambda row: np.tile(row, (2, 3, 1)),
+    "flip(cube, axis=[0, 2])": lambda cube: cube[::-1, :, ::-1],
+    "concat(a, m, a, axis=1)": lambda a, m: np.hstack([a, m, a]),
+    "stack(a, p, axis=-1)": lambda a, p: np.stack([a, p], -1),
+    "split(a, sections=4, axis=1)[2]": lambda a: np.array_split(a, 4, 1)[2],
+    "split(a, sections=[3, 8], axis=1)[1]": lambda a: a[:, 3:8],
+    "slice(cube, index='1:, -1, ::-2')": lambda cube: cube[1:, -1, ::-2],
+    "cube[..., None, 1]": lambda cube: cube[..., None, 1],
+    "a[1:] * a[:-1]": lambda a: a[1:] * a[:-1],
+    "a[ids - 2]": lambda a, ids: a[ids - 2],
+    "a[ids, ids * 2]": lambda a, ids: a[ids, ids * 2],
+    "cube[[0, 2], :, [1, -1]]": lambda cube: cube[[0, 2], :, [1, -1]],
+    "take(cube, ids, axis=2)": lambda cube, ids: cube[..., ids],
+    "matmul(a, p.T)": lambda a, p: a @ p.T,
+    "a @ row + row @ a.T + row @ row": lambda a, row: 2 * a @ row + row @ row,
+    "cube @ a": lambda cube, a: cube @ a,
+    "m @ cube.mT": lambda m, cube: m @ cube.mT,
+    "m[0] @ cube.mT": lambda m, cube: m[0] @ cube.mT,
+    "cube[:, None] @ cube.mT": lambda cube: cube[:, None] @ cube.mT,
+    "outer(ids, ids) @ outer(ids, ids)": lambda ids: np.outer(ids, ids) @ np.outer(ids, ids),
+    "vecdot(a, row)": lambda a, row: a @ row,
+    "linear(a, p, m[0])": lambda a, p, m: a @ p.T + m[0],
+    "dropout(a)": lambda a: a,
+    "mse_loss(a, p)": lambda a, p: np.mean((a - p) ** 2),
+    "binary_cross_entropy_with_logits(a, p / 3, reduction='none')": lambda a, p: np.logaddexp(a, 0) - a * p / 3,
+    "cross_entropy(a, ids, reduction='sum')": lambda a, ids: picked(special.log_softmax(a, 1), ids).sum(),
+    "cross_entropy(a, ids, ignore_index=3, label_smoothing=0.2)": lambda a, ids: np.mean(
+        (0.8 * picked(special.log_softmax(a, 1), ids) - 0.2 * special.log_softmax(a, 1).mean(1))[ids != 3]
+    ),
+    "cross_entropy(a, p)": lambda a, p: -(p * special.log_softmax(a, 1)).sum(1).mean(),
+}
+
+
+def operands(expr, dtype="float64"):
+    """Values for a formula of the table. They are float32 numbers, so that both types see the same ones."""
+    rng = np.random.default_rng(1)
+    floats = {
+        "a": rng.standard_normal((5, 19)),
+        "p": rng.uniform(0.3, 3, (5, 19)),
+        "u": rng.uniform(-0.9, 0.9, (5, 19)),
+        "row": rng.uniform(0.4, 1.2, 19) * rng.choice([-1, 1], 19),
+        "cube": rng.standard_normal((3, 4, 5)),
+        "m": rng.standard_normal((5, 5)) + 5 * np.eye(5),
+        "image": rng.standard_normal((2, 4, 6, 7)),
+        "kernel": rng.standard_normal((6, 4, 3, 2)),
+    }
+    values = {name: x.astype("float32").astype(dtype) for name, x in floats.items()} | {
+        "ids": np.array([3, 0, 3, 4, 1])
+    }
+    return {name: x for name, x in values.items() if name in inspect.signature(TABLE[expr]).parameters}

@@ -1,0 +1,52 @@
+"""The manual's examples run against a real server, and its Python passes `mypy --strict`.
+
+A page's Python blocks make one script. A `console` block is commands after `$ `, each followed by what it prints.
+"""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+@pages_with("python")
+def test_python_runs_and_prints_what_its_comments_say(page, url):
+    script = "\n".join(blocks(page, "python")).replace("http://localhost:8000", url)
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)$", script, re.MULTILINE)
+
+
+@pages_with("console")
+def test_commands_print_what_is_shown(page, url):
+    for block in blocks(page, "console"):
+        for command, shown in re.findall(r"^\$ (.*(?:\n .*)*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
+            command = command.replace("localhost:8000", url)
+            assert subprocess.check_output(command, shell=True, text=True).strip() == shown.strip()
+
+
+def test_a_users_script_passes_strict_type_checking(tmp_path):
+    for page in PAGES:
+        (tmp_path / f"{page.stem.replace('-', '_')}_page.py").write_text("\n".join(blocks(page, "python")))
+    command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", ROOT / ".mypy_cache" / "docs", "."]
+    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
+
+
+def test_the_op_reference_is_current():
+    generated = subprocess.check_output([sys.executable, ROOT / "docs" / "reference.py"], text=True)
+    assert generated == (ROOT / "docs" / "ops.md").read_text(), "run `make reference`"

@@ -24,9 +24,7 @@ def main() -> None:
                 expr = f"sum({a}(x) * {b}(x) / (2 + {c}({d}(x))) - {e}(x))"
                 nodes = [{"name": "x", "op": "parameter", "value": point}, {"name": "y", "expr": expr}]
                 times.append(seconds(functools.partial(client.backward, "y", nodes=nodes)) * 1e3)
-            print(
-                f"gradient of a new ten-op formula of {label}: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms"
-            )
+            print(f"new formula of {label}: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms")
 
 
 if __name__ == "__main__":

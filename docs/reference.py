@@ -9,7 +9,7 @@ def page() -> str:
     lines = [
         "# Op reference",
         "",
-        "Generated from the ops by `make reference`. Each row is a node's `op`, a function in formulas, and `gw.NAME` in",
+        "Generated from the ops by `make reference`. Each is a node's `op`, a function in formulas, and `gw.NAME` in",
         "Python; layers are in `gw.nn`, and cannot stand in formulas. A JSON node lists the positional arguments in",
         "`inputs` and has the keywords as fields. `=...` marks an attribute that has no default.",
     ]

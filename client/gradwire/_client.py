@@ -26,7 +26,8 @@ from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionS
 
 S = TypeVar("S", bound=BaseSession[Any])
 
-Nodes: TypeAlias = Tensor | NodeData | Sequence[Tensor | NodeData]
+# Type checkers read a list of JSON nodes with different fields as a list of objects.
+Nodes: TypeAlias = Tensor | NodeData | Sequence[object]
 
 
 class BaseClient(Generic[S]):
@@ -158,5 +159,5 @@ def connect_async(url: str | None = None, *, timeout: float | None = None) -> As
     return AsyncClient(url, timeout=timeout)
 
 
-def _flat(groups: Sequence[Nodes]) -> list[Tensor | NodeData]:
-    return [node for group in groups for node in (group if isinstance(group, Sequence) else [group])]
+def _flat(groups: Sequence[Nodes]) -> list[Any]:
+    return [node for group in groups for node in (group if isinstance(group, list | tuple) else [group])]

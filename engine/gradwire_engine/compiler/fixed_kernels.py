@@ -7,10 +7,11 @@ from gradwire_engine.compiler.statements import Instruction, Source, View, chunk
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.sizes import whole
-from gradwire_engine.core.tensor import Node
-from gradwire_engine.primitives.indexing import CheckIndices, Gather, Iota, Scatter
+from gradwire_engine.core.tensor import Node, Tensor
+from gradwire_engine.primitives.indexing import CheckIndices, Gather, Iota, MergeRows, Scatter
+from gradwire_engine.primitives.ordering import ArgSort, RunningSum
 from gradwire_engine.primitives.random import Uniform
-from gradwire_engine.runtime.kernels import basic, indexing, random
+from gradwire_engine.runtime.kernels import basic, indexing, ordering, random, sparse
 
 
 @lower.register
@@ -66,3 +67,35 @@ def _uniform(op: Uniform, program: Lowering, node: Node) -> Source:
     words = [target.elements // count, keys.shape[-1], count, target.itemsize, op.stream, chunks]
     program.emit(Instruction(random.uniform, [target, keys, *words], [target], chunks))
     return target
+
+
+def _wide_copy(program: Lowering, x: Tensor) -> View:
+    return program.copy(program.places[x], whole(x.shape), "float64" if x.dtype in FLOATS else "int64")
+
+
+@lower.register
+def _argsort(op: ArgSort, program: Lowering, node: Node) -> Source:
+    x, target, spare = _wide_copy(program, node.inputs[0]), result_of(node), result_of(node)
+    rows, length = math.prod(x.shape[:-1]), x.shape[-1]
+    chunks = chunks_for(x.elements * 40 * length.bit_length(), rows)
+    words = [rows, length, x.dtype in FLOATS, op.descending, chunks]
+    program.emit(Instruction(ordering.argsort, [target, spare, x, *words], [target, spare], chunks))
+    return target
+
+
+@lower.register
+def _running_sum(op: RunningSum, program: Lowering, node: Node) -> Source:
+    x = _wide_copy(program, node.inputs[0])
+    program.emit(Instruction(ordering.running_sum, [x, math.prod(x.shape[:-1]), x.shape[-1], x.dtype in FLOATS], [x]))
+    return program.copy(x, x.shape, node.outputs[0].dtype)
+
+
+@lower.register
+def _merge_rows(op: MergeRows, program: Lowering, node: Node) -> list[Source]:
+    (rows, values), unique, merged = map(program.contiguous, node.inputs), result_of(node, 0), result_of(node, 1)
+    buckets = View.fresh((2 << rows.elements.bit_length(),), "int32")
+    words = [*values.shape, values.itemsize, buckets.elements]
+    program.emit(
+        Instruction(sparse.merge_rows, [unique, merged, buckets, rows, values, *words], [unique, merged, buckets])
+    )
+    return [unique, merged]

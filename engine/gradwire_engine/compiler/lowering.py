@@ -3,11 +3,11 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from gradwire_engine.codegen.machine import Vectors
-from gradwire_engine.compiler.statements import Assignment, Instruction, Source, Statement, View, chunks_for
+from gradwire_engine.compiler.statements import Assignment, Buffer, Instruction, Source, Statement, View, chunks_for
 from gradwire_engine.core.dtypes import FLOATS, DType
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor, ancestry
@@ -23,15 +23,17 @@ ARENA = 0
 class Lowering:
     """The statements so far, and where each tensor is."""
 
-    def __init__(self, vectors: Vectors) -> None:
+    def __init__(self, vectors: Vectors, bases: Iterator[int] | None = None) -> None:
         self.vectors = vectors
         self.statements: list[Statement] = []
         self.places: dict[Tensor, Source] = {}
-        self.bases = ARENA + 1
+        self._bases = bases or itertools.count(ARENA + 1)
+
+    def nested(self) -> "Lowering":
+        return Lowering(self.vectors, self._bases)
 
     def new_base(self) -> int:
-        self.bases += 1
-        return self.bases - 1
+        return next(self._bases)
 
     def compute(self, tensors: Sequence[Tensor]) -> None:
         for node in ancestry(tensors, stop=lambda node: node.outputs[0] in self.places):
@@ -61,6 +63,25 @@ class Lowering:
         if not (isinstance(place, View) and place.is_contiguous):
             place = self.places[tensor] = self.copy(place, whole(tensor.shape))
         return place
+
+    def deliver(self, tensor: Tensor, target: View, foreign: Container[Buffer] = ()) -> None:
+        """Put a tensor into row-major memory outside the arena: if possible, by computing it there in the first place."""
+        place = self.places[tensor]
+        if (
+            isinstance(place, View)
+            and place.is_whole_buffer
+            and place.buffer.base is None
+            and place.buffer not in foreign
+        ):
+            place.buffer.base = target.buffer.base
+        else:
+            self.assign("cast", target, place)
+
+    def overwrite(self, state: Sequence[View], values: Sequence[Source]) -> None:
+        """All at once: through copies, which fusion removes unless one value reads state that another replaces."""
+        copies = [self.copy(value, old.shape) for old, value in zip(state, values, strict=True)]
+        for old, copy in zip(state, copies, strict=True):
+            self.assign("cast", old, copy)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> View:
         target = View.fresh(shape, dtype)

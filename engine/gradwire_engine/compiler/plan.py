@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.transforms.sparse import Rows
 
 ResultKey: TypeAlias = tuple[str, str]
 
@@ -22,5 +23,21 @@ class Guard:
 class Plan:
     results: dict[ResultKey, Tensor] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
-    updates: dict[Tensor, Tensor] = field(default_factory=dict)
-    """The new value of each placeholder that is changed in place."""
+    updates: dict[Tensor, Tensor | Rows] = field(default_factory=dict)
+    """The new value, or the new rows, of each placeholder that is changed in place."""
+
+    def tensors(self) -> list[Tensor]:
+        news = [part for new in self.updates.values() for part in (new if isinstance(new, Rows) else [new])]
+        return [*self.results.values(), *(guard.value for guard in self.guards), *self.updates, *news]
+
+    def mapped(self, transform: Callable[[list[Tensor]], list[Tensor]]) -> "Plan":
+        """The same plan on a transformed graph."""
+        new = dict(zip(self.tensors(), transform(self.tensors()), strict=True))
+        return Plan(
+            {key: new[result] for key, result in self.results.items()},
+            [Guard(new[guard.value], guard.failure) for guard in self.guards],
+            {
+                new[old]: Rows(new[x.rows], new[x.values]) if isinstance(x, Rows) else new[x]
+                for old, x in self.updates.items()
+            },
+        )

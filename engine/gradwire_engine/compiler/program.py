@@ -66,7 +66,7 @@ class Program:
                     words.append(word)
             if instruction.failure:
                 self._failures[len(tape)] = instruction.failure
-            tape += (instruction.kernel.address, instruction.chunks, runner.HEADER + len(words), *words)
+            tape += (instruction.kernel.address, instruction.chunks, instruction.length, *words)
         self._tape = np.array(tape, np.int64)
         self._tape_address = address(self._tape)
 

@@ -11,6 +11,7 @@ from gradwire_engine.core.dtypes import ITEMSIZE, DType
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.primitives.layout import Window
+from gradwire_engine.runtime.runner import HEADER
 
 _CHUNK_WORK = 50_000
 _MOST_CHUNKS = 32
@@ -144,8 +145,34 @@ class Instruction:
     def __post_init__(self) -> None:
         self.reads = [word for word in self.words if isinstance(word, View)]
 
+    @property
+    def length(self) -> int:
+        """On the tape, in words."""
+        return HEADER + sum(2 if isinstance(word, View) else 1 for word in self.words)
 
-Statement: TypeAlias = Assignment | Instruction
+    @property
+    def can_fail(self) -> bool:
+        return self.failure is not None
+
+
+@dataclass(eq=False)
+class Loop:
+    begin: Instruction
+    body: Sequence[Statement]
+    given: Sequence[View]
+    """What the body reads from outside."""
+    writes: Sequence[View]
+
+    @property
+    def reads(self) -> list[View]:
+        return [*self.begin.reads, *self.given]
+
+    @property
+    def can_fail(self) -> bool:
+        return any(not isinstance(statement, Assignment) and statement.can_fail for statement in self.body)
+
+
+Statement: TypeAlias = Assignment | Instruction | Loop
 
 
 def chunks_for(work: float, most: int) -> int:

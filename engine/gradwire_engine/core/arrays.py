@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import DTYPES, FLOATS, INTEGER_RANGE, ITEMSIZE, Array, DType
 from gradwire_engine.core.errors import GraphError, quote, suggestion
-from gradwire_engine.core.memory import allocate
+from gradwire_engine.core.memory import allocate, is_readable
 from gradwire_engine.core.sizes import MAX_RANK, show
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -18,8 +18,10 @@ _PACKED_FIELDS = {"dtype", "shape", "data"}
 
 
 def read_array(value: object, dtype: DType) -> Array:
-    """A copy of `value` with this type, in memory that kernels may read."""
+    """`value` with this type, in memory that kernels may read, and that the caller cannot change."""
     array = parse_array(value)
+    if array.dtype == dtype and is_readable(array) and not array.flags.writeable:
+        return array
     if dtype not in FLOATS and array.dtype != dtype:
         _check_fits(array, dtype)
     result = allocate(array.shape, dtype)

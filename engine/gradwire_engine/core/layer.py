@@ -47,6 +47,8 @@ class Layer(_Fields):
     """A subclass has its attributes as fields, and computes in `__call__`. Two calls share the parameters."""
 
     operation: ClassVar[Operation]
+    main_part: ClassVar[str | None] = None
+    """A second name for the main result, as `h` is for a cell's."""
 
     name: str | None = dataclasses.field(default=None, kw_only=True)
     parameters: dict[str, Tensor] = dataclasses.field(default_factory=dict, init=False, repr=False)
@@ -74,20 +76,24 @@ class Layer(_Fields):
         fields = self.operation.attributes.model_fields
         return {name: getattr(self, name) for name, field in fields.items() if getattr(self, name) != field.default}
 
-    def parameter(
-        self, name: str, shape: Sequence[Size], init: Initializer, dtype: DType, *, requires_grad: bool = True
-    ) -> Tensor:
+    def parameter(self, name: str, shape: Sequence[Size], init: Initializer, dtype: DType, **kind: bool) -> Tensor:
         scope = current_scope()
         if scope.phase == "expanding":
             return scope.expanded[self.parameters[name]]
         if name not in self.parameters:
             if any(isinstance(size, str) for size in shape):
                 raise mismatch(f"its {name} would have shape {show(shape)}, but a parameter's sizes must be fixed")
-            leaf = Parameter.read({"shape": shape, "dtype": dtype, "init": init, "requires_grad": requires_grad})
+            leaf = Parameter.read({"shape": shape, "dtype": dtype, "init": init, **kind})
             self.parameters[name] = leaf.tensor(None)
         if self.parameters[name].shape != tuple(shape):
             raise mismatch(f"it shares a {name} of shape {show(self.parameters[name].shape)}, but needs {show(shape)}")
         return self.parameters[name]
+
+    def remember(self, name: str, update: Callable[[Tensor], Tensor]) -> Tensor:
+        """Change a parameter that no optimizer moves, if this call is a step. Gives its new value."""
+        scope, leaf = current_scope(), self.parameters[name]
+        scope.updates[leaf] = update(scope.updates.get(leaf, scope.expanded[leaf]))
+        return scope.updates[leaf]
 
     def _record(self, inputs: Sequence[object], named_inputs: dict[str, object]) -> Result:
         arguments = self.operation.bind(inputs, named_inputs)

@@ -81,11 +81,15 @@ class Parameter(Leaf):
     init: AnyInitializer | None = None
     requires_grad: bool = True
     """False freezes it: optimizers and the default `wrt` pass it by."""
+    sparse: bool = False
+    """Keeps its gradient and its update to the rows that were looked up."""
 
     def checked_shape(self, dtype: DType) -> Shape:
         if self.value is None and (self.shape is None or self.init is None):
             raise GraphError('a parameter needs a value, or a shape and an init such as {"kind": "zeros"}')
         shape = self._fitting(self.shape)
+        if self.sparse and not shape:
+            raise mismatch("a sparse parameter needs rows, but this is a scalar")
         if self.init:
             self.init.check(whole(shape))
         return shape
@@ -111,6 +115,10 @@ def is_trainable(tensor: Tensor) -> bool:
     return isinstance(tensor.node.op, Parameter) and tensor.node.op.requires_grad and tensor.dtype in FLOATS
 
 
+def is_sparse(tensor: Tensor) -> bool:
+    return isinstance(tensor.node.op, Parameter) and tensor.node.op.sparse
+
+
 def input(
     name: str,
     shape: Sequence[int | str | None] | None = None,
@@ -130,9 +138,12 @@ def parameter(
     init: AnyInitializer | None = None,
     dtype: DType | None = None,
     requires_grad: bool = True,
+    sparse: bool = False,
 ) -> Tensor:
     """State that an optimizer moves. It starts at `value`, or has a `shape` that `init` fills."""
-    return _leaf(Parameter, name, value=value, shape=shape, init=init, dtype=dtype, requires_grad=requires_grad)
+    return _leaf(
+        Parameter, name, value=value, shape=shape, init=init, dtype=dtype, requires_grad=requires_grad, sparse=sparse
+    )
 
 
 def constant(value: ArrayLike, *, dtype: DType | None = None, name: str | None = None) -> Tensor:

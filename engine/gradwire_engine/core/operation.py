@@ -153,7 +153,10 @@ def op(*aliases: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 def form_of(name: str, inputs: Sequence[str], attributes: type[Record]) -> str:
     """How an op is called in a formula."""
     fields = attributes.model_fields.items()
-    keywords = [f"{key}={'...' if info.is_required() else repr(info.default)}" for key, info in fields]
+    keywords = [
+        f"{key}={'...' if info.is_required() else repr(info.get_default(call_default_factory=True))}"
+        for key, info in fields
+    ]
     return f"{name}({', '.join([*inputs, *keywords])})"
 
 

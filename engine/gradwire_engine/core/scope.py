@@ -24,6 +24,7 @@ class Scope:
     phase: Literal["recording", "checking", "expanding"] = "recording"
     float_type: FloatType = "float64"
     training: bool = False
+    in_loop: bool = False
     owner: str | None = None
     """The caller's node that is being built."""
     calls: int = 0

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from gradwire_engine.core.layer import LAYERS
 from gradwire_engine.core.leaves import LEAVES
 from gradwire_engine.core.operation import ALIASES, OPERATIONS, Operation, form_of
-from gradwire_engine.graph import declarations  # noqa: F401 - it registers them all
+from gradwire_engine.graph.loops import Scan
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Entry:
 def entries() -> list[Entry]:
     leaves = [
         Entry(name, form_of(name, [], kind), inspect.getdoc(kind) or "", _topic(kind), kind)
-        for name, kind in LEAVES.items()
+        for name, kind in (*LEAVES.items(), ("scan", Scan))
     ]
     ops = [_entry(operation, is_layer=False) for operation in OPERATIONS.values()]
     return leaves + ops + [_entry(layer.operation, is_layer=True) for layer in LAYERS.values()]

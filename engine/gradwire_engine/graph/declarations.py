@@ -1,13 +1,15 @@
 """The kinds of node that a document can declare."""
 
 import difflib
-from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from gradwire_engine import nn, ops  # noqa: F401 - they register what a node's op can be
 from gradwire_engine.core.arrays import NON_FINITE
+from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming, quote, suggestion, unknown
 from gradwire_engine.core.layer import LAYERS, Layer
 from gradwire_engine.core.leaves import LEAVES
@@ -27,8 +29,15 @@ class Namespace:
     announced: Sequence[str] = ()
     """Names that may not be built yet, but may be what a wrong one meant."""
 
+    own: Mapping[str, Result] | None = None
+    """In a loop's body, its own names, which may hide outer ones."""
+
+    @property
+    def declared(self) -> Mapping[str, Result]:
+        return self.values if self.own is None else self.own
+
     def define(self, name: str, value: Result) -> None:
-        if name in self.values:
+        if name in self.declared:
             raise GraphError(f"the name {quote(name)} is taken", code="duplicate_name")
         if isinstance(value, Tensor):
             self.values[name], value.name = value, name
@@ -73,8 +82,16 @@ class Declaration:
         """The names that must be built before this node."""
         return [entry for entry in self.inputs if isinstance(entry, str)]
 
+    def exports(self) -> list[str]:
+        """The names that belong to the whole graph even if this node stands in a loop."""
+        return []
+
     def size_names(self) -> list[str]:
         return []
+
+    def grown(self, name: str, value: Array) -> Mapping[str, Any]:
+        """The node as it would be written if the table `name` had been declared with the rows of `value`."""
+        return self.fields
 
     def build(self, names: Namespace) -> None:
         raise NotImplementedError
@@ -85,6 +102,17 @@ class Declaration:
 
 
 class LeafDeclaration(Declaration):
+    def exports(self) -> list[str]:
+        return [self.name]
+
+    def grown(self, name: str, value: Array) -> Mapping[str, Any]:
+        if name != self.name:
+            return self.fields
+        changes: dict[str, Any] = {"shape": list(value.shape)} if self.fields.get("shape") is not None else {}
+        if (first := self.fields.get("value")) is not None:
+            changes["value"] = np.concatenate([first, value[len(first) :]])
+        return self.fields | changes
+
     def size_names(self) -> list[str]:
         shape = self.attributes.get("shape")
         return [size for size in shape if isinstance(size, str)] if isinstance(shape, list | tuple) else []
@@ -130,6 +158,13 @@ class FormulaDeclaration(Declaration):
 
 
 class LayerDeclaration(Declaration):
+    def exports(self) -> list[str]:
+        return [self.name]
+
+    def grown(self, name: str, value: Array) -> Mapping[str, Any]:
+        is_table = "num_embeddings" in self.fields and name == f"{self.fields.get('share') or self.name}.weight"
+        return self.fields | {"num_embeddings": len(value)} if is_table else self.fields
+
     def references(self) -> list[str]:
         share = self.attributes.get("share")
         return super().references() + ([share] if isinstance(share, str) else [])
@@ -144,6 +179,8 @@ class LayerDeclaration(Declaration):
         result = layer(*map(names.operand, self.inputs))
         names.layers[self.name] = layer
         names.define(self.name, result)
+        if kind.main_part:
+            names.values.setdefault(f"{self.name}.{kind.main_part}", names.values[self.name])
         for suffix, parameter in layer.parameters.items():
             if parameter.name is None:
                 names.define(f"{self.name}.{suffix}", parameter)
@@ -190,9 +227,9 @@ def _misspelt(expected: str, fields: Mapping[str, object]) -> str:
     return f"; the field {near[0]!r} is unknown{suggestion(expected, [expected])}" if near else ""
 
 
-KINDS: Mapping[str, type[Declaration]] = ChainMap(
-    dict.fromkeys(LEAVES, LeafDeclaration),
-    dict.fromkeys([*OPERATIONS, *ALIASES], OpDeclaration),
-    dict.fromkeys(LAYERS, LayerDeclaration),
-    {"formula": FormulaDeclaration},
-)
+KINDS: dict[str, type[Declaration]] = {
+    **dict.fromkeys(LEAVES, LeafDeclaration),
+    **dict.fromkeys([*OPERATIONS, *ALIASES], OpDeclaration),
+    **dict.fromkeys(LAYERS, LayerDeclaration),
+    "formula": FormulaDeclaration,
+}

@@ -41,7 +41,7 @@ def _rows(graph: Graph) -> Iterator[tuple[str, Tensor, str]]:
 def _call(declaration: Declaration) -> str:
     if declaration.op == "formula":
         return " ".join(declaration.fields["expr"].split())
-    attributes = [f"{key}={value!r}" for key, value in declaration.attributes.items()]
+    attributes = [f"{key}={value!r}" for key, value in declaration.attributes.items() if key != "body"]
     return f"{declaration.op}({', '.join([*map(str, declaration.inputs), *attributes])})"
 
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradwire_engine.core.dtypes import FloatType
+from gradwire_engine.core.dtypes import Array, FloatType
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.leaves import Leaf, is_trainable
 from gradwire_engine.core.scope import Scope, entering
 from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.graph import loops  # noqa: F401 - it registers scan
 from gradwire_engine.graph.declarations import Declaration, Namespace, read_declaration
 from gradwire_engine.graph.ordering import build_all
 
@@ -36,6 +37,13 @@ class Graph:
 
     def extended(self, nodes: Sequence[object]) -> Graph:
         return Graph(nodes, self.dtype, base=self)
+
+    def grown(self, name: str, value: Array) -> Graph:
+        """The same graph with more rows in a table."""
+        graph = Graph([declaration.grown(name, value) for declaration in self.declarations], self.dtype)
+        if graph[name].shape != value.shape:
+            raise GraphError("only a parameter that is declared by itself, or an Embedding's weight, can grow")
+        return graph
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self.tensors:

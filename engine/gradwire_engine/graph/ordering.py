@@ -11,7 +11,7 @@ from gradwire_engine.graph.declarations import Declaration, Namespace
 def build_all(declarations: Sequence[Declaration], names: Namespace) -> None:
     scope = current_scope()
     names.announced = [declaration.name for declaration in declarations]
-    for declaration in _in_order(declarations, names.values):
+    for declaration in _in_order(declarations, names.declared):
         with blaming(declaration.name), entering(replace(scope, owner=declaration.name, calls=0)):
             declaration.build(names)
 
@@ -24,13 +24,15 @@ def _in_order(declarations: Sequence[Declaration], built: Container[str]) -> Ite
                 raise GraphError(f"the name {quote(declaration.name)} is taken", code="duplicate_name")
         waiting[declaration.name] = declaration
 
+    owners = {name: d.name for d in declarations for name in (*d.exports(), d.name)} | {name: name for name in waiting}
+
     def needs(declaration: Declaration) -> Iterator[Declaration]:
         for reference in declaration.references():
             # `fc.weight` comes from `fc`, and `x.T` from `x`.
-            while reference not in built and reference not in waiting and "." in reference:
+            while reference not in built and reference not in owners and "." in reference:
                 reference = reference.rpartition(".")[0]
-            if reference in waiting:
-                yield waiting[reference]
+            if owners.get(reference) in waiting:
+                yield waiting[owners[reference]]
 
     for root in declarations:
         path = {root: needs(root)} if root.name in waiting else {}

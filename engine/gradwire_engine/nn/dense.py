@@ -1,15 +1,17 @@
-"""Layers that treat the last axis as features."""
+"""Basic layers."""
 
 import math
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from gradwire_engine.core.initializers import Uniform
+from gradwire_engine.core.initializers import Normal, Uniform
 from gradwire_engine.core.layer import Layer
+from gradwire_engine.core.scope import current_scope
 from gradwire_engine.core.sizes import Size
 from gradwire_engine.core.tensor import Operand, Tensor
-from gradwire_engine.ops.networks import linear
-from gradwire_engine.ops.operands import count, floating, with_rank
+from gradwire_engine.ops.indexing import embedding
+from gradwire_engine.ops.networks import dropout, linear
+from gradwire_engine.ops.operands import Probability, count, floating, with_rank
 
 
 def by_fan_in(fan_in: Size) -> Uniform:
@@ -32,3 +34,26 @@ class Linear(Layer):
 
     def __call__(self, x: Operand) -> Tensor:
         return dense(self, "", floating(x), self.out_features, self.bias)
+
+
+class Embedding(Layer):
+    """The rows of a table, `weight`, at integer indices. If `sparse`, a step touches only those rows."""
+
+    num_embeddings: NonNegativeInt
+    embedding_dim: PositiveInt
+    sparse: bool = False
+
+    def __call__(self, indices: Operand) -> Tensor:
+        shape = [self.num_embeddings, self.embedding_dim]
+        return embedding(
+            indices, self.parameter("weight", shape, Normal(), current_scope().float_type, sparse=self.sparse)
+        )
+
+
+class Dropout(Layer):
+    """The op `dropout`."""
+
+    p: Probability = 0.5
+
+    def __call__(self, x: Operand) -> Tensor:
+        return dropout(x, p=self.p)

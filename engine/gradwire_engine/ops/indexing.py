@@ -4,16 +4,19 @@ import builtins
 from collections.abc import Sequence
 
 import numpy as np
+from pydantic import PositiveInt
 
+from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.operation import op
 from gradwire_engine.core.scope import current_scope
-from gradwire_engine.core.sizes import UNKNOWN, Size, axis_index, broadcast_shapes, mismatch, product, show
+from gradwire_engine.core.sizes import UNKNOWN, Size, axis_index, broadcast_shapes, mismatch, product, replaced, show
 from gradwire_engine.core.tensor import OPERATORS, Index, Operand, Tensor
-from gradwire_engine.ops.operands import count, integers, tensor
+from gradwire_engine.ops.operands import count, integers, numeric, tensor, with_rank
 from gradwire_engine.ops.subscripts import Entry, parse_subscript, write_subscript
-from gradwire_engine.primitives.indexing import Gather, checked
-from gradwire_engine.primitives.layout import Window, along, permute, reshape
+from gradwire_engine.primitives.elementwise import cast
+from gradwire_engine.primitives.indexing import Gather, Iota, Scatter, checked
+from gradwire_engine.primitives.layout import Window, along, broadcast, move_axis, permute, reshape
 
 
 @op("getitem")
@@ -117,3 +120,45 @@ def take(x: Operand, indices: Operand, *, axis: int = 0) -> Tensor:
     """The slices of `x` at these indices along `axis`."""
     x = tensor(x)
     return _look_up(x, [axis_index(axis, x.ndim)], [indices])
+
+
+@op("take_along_dim")
+def take_along_axis(x: Operand, indices: Operand, *, axis: int = -1) -> Tensor:
+    """For each line of `x` along `axis`, its elements at the indices in the same line of `indices`."""
+    x, indices = tensor(x), integers(indices, "indices")
+    if indices.ndim != x.ndim:
+        raise mismatch(f"indices must have {x.ndim} axes, as the input has, got shape {show(indices.shape)}")
+    x, indices = (move_axis(part, axis_index(axis, part.ndim), -1) for part in (x, indices))
+    lines = broadcast_shapes(x.shape[:-1], indices.shape[:-1])
+    table = reshape(broadcast(x, (*lines, x.shape[-1])), (product(lines), x.shape[-1], 1))
+    places = broadcast(checked(indices, x.shape[-1], wraps=True), (*lines, indices.shape[-1]))
+    found = Gather()(table, reshape(places, (product(lines), indices.shape[-1])))
+    return move_axis(reshape(found, places.shape), -1, axis)
+
+
+@op()
+def index_add(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -> Tensor:
+    """`x` with each slice of `values` along `axis` added at its index. Repeated indices add up."""
+    (x, values), indices = numeric(x, values), integers(indices, "indices")
+    axis = axis_index(axis, x.ndim)
+    if indices.ndim != 1:
+        raise mismatch(f"indices must be a vector, got shape {show(indices.shape)}")
+    slices = move_axis(broadcast(values, replaced(x.shape, axis, indices.shape[0])), axis, 0)
+    rows = reshape(slices, (1, indices.shape[0], product(slices.shape[1:])))
+    rows = rows if x.dtype in FLOATS else cast(rows, "int64")
+    sums = Scatter(x.shape[axis])(rows, checked(indices, x.shape[axis], wraps=True)[None])
+    return x + move_axis(reshape(cast(sums, x.dtype), (x.shape[axis], *slices.shape[1:])), 0, axis)
+
+
+@op()
+def embedding(indices: Operand, weight: Operand) -> Tensor:
+    """The rows of `weight` at these indices, which cannot be negative."""
+    weight = with_rank(tensor(weight), 1, "the weight")
+    return rows_of(weight, checked(integers(indices, "indices"), weight.shape[0], wraps=False))
+
+
+@op()
+def one_hot(indices: Operand, *, num_classes: PositiveInt) -> Tensor:
+    """For each class label, a row of zeros with a 1 at the label."""
+    labels = checked(integers(indices, "class labels"), num_classes, wraps=False, noun="class label")
+    return cast(labels[..., None] == Iota(num_classes)(), current_scope().float_type)

@@ -1,11 +1,13 @@
 """Linear algebra. Matrices lie in the last two axes, and leading axes broadcast."""
 
 from gradwire_engine.core.operation import op
-from gradwire_engine.core.sizes import mismatch, product, show
+from gradwire_engine.core.sizes import broadcast_shapes, differ, mismatch, product, show
 from gradwire_engine.core.tensor import Operand, Tensor
-from gradwire_engine.ops.operands import numeric, promote, with_rank
+from gradwire_engine.ops.operands import floating, floats, numeric, promote, with_rank
 from gradwire_engine.ops.reductions import sum
-from gradwire_engine.primitives.layout import reshape
+from gradwire_engine.primitives.elementwise import cast
+from gradwire_engine.primitives.layout import broadcast, reshape
+from gradwire_engine.primitives.linalg import Cholesky, Determinant, Solve, inverse
 from gradwire_engine.primitives.reduction import MatMul
 
 
@@ -35,3 +37,62 @@ def vecdot(a: Operand, b: Operand, *, axis: int = -1) -> Tensor:
     """The sum of `a * b` along `axis`."""
     a, b = numeric(a, b)
     return sum(a * b, axis=axis)
+
+
+def _square(a: Tensor) -> Tensor:
+    if differ(*with_rank(a, 2, "a matrix").shape[-2:]):
+        raise mismatch(f"the matrix must be square, got shape {show(a.shape)}")
+    return cast(a, "float64")
+
+
+def _solved(primitive: Solve, a: Operand, b: Operand) -> Tensor:
+    a, b = floats(a, b)
+    matrix = _square(a)
+    is_vector = with_rank(b, 1, "the right-hand side").ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
+    right = cast(b[..., None] if is_vector else b, "float64")
+    if differ(a.shape[-1], right.shape[-2]):
+        raise mismatch(f"the right-hand side must have {a.shape[-1]} rows, got shape {show(b.shape)}")
+    batch = broadcast_shapes(a.shape[:-2], right.shape[:-2])
+    x = cast(primitive(*(broadcast(part, batch + part.shape[-2:]) for part in (matrix, right))), a.dtype)
+    return x[..., 0] if is_vector else x
+
+
+@op()
+def solve(a: Operand, b: Operand) -> Tensor:
+    """`x` with `a @ x = b`; NaN if `a` is singular. A `b` with the shape `a.shape[:-1]` holds vectors."""
+    return _solved(Solve(), a, b)
+
+
+@op()
+def solve_triangular(a: Operand, b: Operand, *, lower: bool = False) -> Tensor:
+    """Like `solve`, with only the upper, or the `lower`, triangle of `a`."""
+    return _solved(Solve(lower), a, b)
+
+
+@op("inverse")
+def inv(a: Operand) -> Tensor:
+    """The inverse; NaN if `a` is singular."""
+    a = floating(a)
+    return cast(inverse(_square(a)), a.dtype)
+
+
+@op()
+def det(a: Operand) -> Tensor:
+    """The determinant. Up to 8 by 8, its derivatives are right at a singular matrix too."""
+    a = floating(a)
+    return cast(Determinant()(_square(a)), a.dtype)
+
+
+@op()
+def slogdet(a: Operand) -> tuple[Tensor, Tensor]:
+    """The determinant's sign, and the logarithm of its magnitude."""
+    a = floating(a)
+    _, sign, logarithm = Determinant().apply(_square(a))
+    return cast(sign, a.dtype), cast(logarithm, a.dtype)
+
+
+@op("chol")
+def cholesky(a: Operand) -> Tensor:
+    """The lower triangular `l` with `l @ l.mT = a`, for a symmetric `a`; NaN if it is not positive definite."""
+    a = floating(a)
+    return cast(Cholesky()(_square(a)), a.dtype)

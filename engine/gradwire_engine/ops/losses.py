@@ -2,13 +2,16 @@
 
 from typing import Literal, TypeAlias
 
+from pydantic import PositiveFloat
+
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.operation import op
 from gradwire_engine.core.sizes import broadcast_shapes, mismatch, padded, shapes_differ, show
 from gradwire_engine.core.tensor import Operand, Tensor
 from gradwire_engine.ops.activations import log_softmax
+from gradwire_engine.ops.arithmetic import clip
 from gradwire_engine.ops.logic import where
-from gradwire_engine.ops.operands import Probability, floating, floats, integers, with_rank
+from gradwire_engine.ops.operands import Probability, count, floating, floats, integers, with_rank
 from gradwire_engine.ops.reductions import mean, sum
 from gradwire_engine.primitives import elementwise as e
 from gradwire_engine.primitives.indexing import Iota, checked
@@ -39,6 +42,40 @@ def mse_loss(prediction: Operand, target: Operand, *, reduction: Reduction = "me
     return _reduced((prediction - target) ** 2, reduction)
 
 
+@op("mae")
+def l1_loss(prediction: Operand, target: Operand, *, reduction: Reduction = "mean") -> Tensor:
+    """The absolute error."""
+    prediction, target = _paired(prediction, target)
+    return _reduced(abs(prediction - target), reduction)
+
+
+@op()
+def huber_loss(
+    prediction: Operand, target: Operand, *, delta: PositiveFloat = 1.0, reduction: Reduction = "mean"
+) -> Tensor:
+    """Half the squared error up to `delta`, and linear beyond."""
+    prediction, target = _paired(prediction, target)
+    error = prediction - target
+    return _reduced(where(abs(error) < delta, error**2 / 2, delta * (abs(error) - delta / 2)), reduction)
+
+
+@op("bce")
+def binary_cross_entropy(prediction: Operand, target: Operand, *, reduction: Reduction = "mean") -> Tensor:
+    """Of probabilities. As in PyTorch, each logarithm is held above -100."""
+    p, target = _paired(prediction, target)
+    return _reduced(-target * clip(e.log(p), min=-100) - (1 - target) * clip(e.log1p(-p), min=-100), reduction)
+
+
+@op()
+def kl_div(log_p: Operand, q: Operand, *, reduction: Reduction | Literal["batchmean"] = "batchmean") -> Tensor:
+    """`q * (log(q) - log_p)`, and 0 where `q` is 0. "batchmean" divides the sum by the first size."""
+    log_p, q = _paired(log_p, q)
+    losses = e.chain(q, e.log(q) - log_p)
+    if reduction == "batchmean":
+        return sum(losses) / (count(losses.shape[0]) if losses.shape else 1)
+    return _reduced(losses, reduction)
+
+
 @op("bce_with_logits")
 def binary_cross_entropy_with_logits(logits: Operand, target: Operand, *, reduction: Reduction = "mean") -> Tensor:
     """The binary cross entropy of `sigmoid(logits)`, without overflow."""
@@ -61,6 +98,12 @@ def _class_loss(log_p: Tensor, labels: Operand, ignore_index: int, smoothing: fl
         losses = (1 - smoothing) * losses - smoothing * mean(log_p, axis=-1)
     losses = where(counted, losses, 0)
     return sum(losses) / sum(counted) if reduction == "mean" else _reduced(losses, reduction)
+
+
+@op()
+def nll_loss(log_p: Operand, labels: Operand, *, ignore_index: int = -100, reduction: Reduction = "mean") -> Tensor:
+    """`-log_p` at each label. Labels equal to `ignore_index` do not count."""
+    return _class_loss(floating(log_p), labels, ignore_index, 0, reduction)
 
 
 @op()

@@ -1,11 +1,21 @@
 """The parts of neural networks, as in `torch.nn.functional`."""
 
+import math
+from collections.abc import Sequence
+
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.operation import op
 from gradwire_engine.core.scope import current_scope
 from gradwire_engine.core.sizes import differ, mismatch, show
 from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.activations import softmax
+from gradwire_engine.ops.arithmetic import rsqrt
 from gradwire_engine.ops.logic import where
-from gradwire_engine.ops.operands import Probability, floating, floats, with_rank
+from gradwire_engine.ops.operands import Epsilon, Probability, count, floating, floats, tensor, with_rank
+from gradwire_engine.ops.reductions import mean, peak, sum
+from gradwire_engine.primitives.elementwise import cast, exp
+from gradwire_engine.primitives.linalg import diagonal_offsets
 from gradwire_engine.primitives.random import uniform
 
 
@@ -27,3 +37,54 @@ def dropout(x: Operand, *, p: Probability = 0.5) -> Tensor:
     if not current_scope().training or p == 0:
         return x
     return where(uniform(x.shape, "float32") < p, 0, x * (1 / (1 - p) if p < 1 else 0))
+
+
+def standardized(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 along these axes; then the mean and the variance that it had."""
+    centre = mean(x, axis=axes, keepdims=True)
+    deviations = x - centre
+    variance = mean(deviations**2, axis=axes, keepdims=True)
+    return deviations * rsqrt(variance + eps), centre, variance
+
+
+@op()
+def layer_norm(
+    x: Operand, weight: Operand | None = None, bias: Operand | None = None, *, eps: Epsilon = 1e-5
+) -> Tensor:
+    """`x` with mean 0 and variance 1 along its last axis, times `weight`, plus `bias`."""
+    result = standardized(with_rank(floating(x), 1), [-1], eps)[0]
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias
+
+
+@op("attention")
+def scaled_dot_product_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None = None,
+    *,
+    is_causal: bool = False,
+    dropout_p: Probability = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(q @ k.mT * scale) @ v`. A boolean mask is true where a key may be seen; a float one is added.
+
+    The default scale is `1 / sqrt(q.shape[-1])`. A query that sees no key gives zeros.
+    """
+    q, k, v = (with_rank(x, 2, "each of q, k and v") for x in floats(q, k, v))
+    scores = q @ k.mT * (1 / math.sqrt(count(q.shape[-1]) or 1) if scale is None else scale)
+    if is_causal:
+        scores = where(diagonal_offsets(scores) <= 0, scores, -math.inf)
+    if mask is None:
+        return dropout(softmax(scores), p=dropout_p) @ v
+    mask = tensor(mask)
+    if mask.dtype not in ("bool", *FLOATS):
+        raise GraphError(
+            f"the mask must be boolean or float, got {mask.dtype}; mask != 0 makes it boolean", code="wrong_type"
+        )
+    scores = where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + cast(mask, scores.dtype)
+    highest = peak(scores, -1)
+    blind = highest == -math.inf
+    weights = exp(scores - where(blind, 0, highest))
+    return dropout(weights * (1 / where(blind, 1, sum(weights, axis=-1, keepdims=True))), p=dropout_p) @ v

@@ -19,6 +19,7 @@ def _listed(value: Any) -> Any:
 
 
 Probability: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+Epsilon: TypeAlias = Annotated[float, Field(ge=0)]
 Sizes: TypeAlias = Annotated[Sequence[int | str], BeforeValidator(_listed)]
 
 

@@ -1,10 +1,11 @@
 """Shapes, and tensors made from sizes. A size may be a name, or a product of names such as "batch*time"."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.operation import op
@@ -23,6 +24,7 @@ from gradwire_engine.core.sizes import (
     replaced,
     shapes_differ,
     show,
+    whole,
 )
 from gradwire_engine.core.tensor import Operand, Tensor
 from gradwire_engine.ops.operands import Sizes, count, promote, tensor, with_rank
@@ -212,3 +214,16 @@ def split(
     ]
     pairs = itertools.pairwise(starts)
     return tuple(layout.stretch(x.shape, axis, a, derived(int.__sub__, b, a))(x) for a, b in pairs)
+
+
+@op()
+def chunks(x: Operand, *, shape: Sequence[PositiveInt]) -> tuple[Tensor, ...]:
+    """`x` cut into whole blocks of `shape`, in row-major order. What is left over is left out."""
+    x = tensor(x)
+    if len(shape) != x.ndim or any(isinstance(size, str) for size in x.shape):
+        raise mismatch(f"it needs an input with {len(shape)} fixed sizes, got {show(x.shape)}")
+    counts = [size // block for size, block in zip(whole(x.shape), shape, strict=True)]
+    if not 0 < math.prod(counts) <= MAX_RESULTS:
+        raise mismatch(f"expected 1 to {MAX_RESULTS} blocks, got {math.prod(counts)}")
+    corners = itertools.product(*(range(0, n * block, block) for n, block in zip(counts, shape, strict=True)))
+    return tuple(x[tuple(slice(at, at + block) for at, block in zip(corner, shape, strict=True))] for corner in corners)

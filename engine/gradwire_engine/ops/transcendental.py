@@ -1,9 +1,13 @@
 """Exponentials, logarithms, trigonometry and special functions."""
 
+import math
+
 from gradwire_engine.core.operation import op
 from gradwire_engine.core.tensor import Operand, Tensor
 from gradwire_engine.ops.operands import floating, floats
 from gradwire_engine.primitives import elementwise as e
+from gradwire_engine.primitives import special
+from gradwire_engine.primitives.base import literal
 
 
 @op("ln")
@@ -155,3 +159,28 @@ def xlogy(x: Operand, y: Operand) -> Tensor:
     """`x * log(y)`, and 0 where `x` is 0."""
     x, y = floats(x, y)
     return e.where((y != y) | (x != x), x + y, e.chain(x, e.log(y)))
+
+
+@op("gammaln")
+def lgamma(x: Operand) -> Tensor:
+    """The logarithm of the gamma function's magnitude."""
+    return special.lgamma(floating(x))
+
+
+@op("psi")
+def digamma(x: Operand) -> Tensor:
+    """The slope of `lgamma`."""
+    return special.digamma(floating(x))
+
+
+@op()
+def log_ndtr(x: Operand) -> Tensor:
+    """The logarithm of the standard normal distribution function, accurate far into both tails."""
+    x = floating(x)
+    z = e.cast(x, "float64")
+    tail = e.erfc(e.where(z > 0, z, -z) * math.sqrt(0.5)) / 2
+    series = literal(0, z.dtype)
+    for k in range(11, 0, -1):
+        series = -(2 * k - 1) / z**2 * (1 + series)
+    far_left = -(z**2) / 2 - e.log(-z * math.sqrt(2 * math.pi)) + e.log1p(series)
+    return e.cast(e.where(z > 0, e.log1p(-tail), e.where(z < -20, far_left, e.log(tail))), x.dtype)

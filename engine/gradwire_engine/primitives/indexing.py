@@ -1,5 +1,6 @@
 """Primitives that make indices, check them, and look elements up by them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradwire_engine.core.scope import current_scope
@@ -60,3 +61,11 @@ class Scatter(Primitive):
 
 def checked(indices: Tensor, size: Size, *, wraps: bool, noun: str = "index") -> Tensor:
     return CheckIndices(size, wraps, noun, current_scope().owner)(indices)
+
+
+@dataclass(frozen=True)
+class MergeRows(Primitive):
+    """[count] rows and [count, width] values, with each row once and its values summed. Unused places hold row -1."""
+
+    def results(self, *inputs: Tensor) -> Sequence[TensorType]:
+        return [(x.shape, x.dtype) for x in inputs]

@@ -11,7 +11,7 @@ import numba
 import platformdirs
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import get_cython_function_address, intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pointer: TypeAlias = Any
@@ -144,3 +144,8 @@ def operand(words: Pointer, bases: Pointer, index: int) -> int:
 def share(chunk: int, chunks: int, length: int) -> tuple[int, int]:
     """A chunk's part of `range(length)`."""
     return length * chunk // chunks, length * (chunk + 1) // chunks
+
+
+def lapack(routine: str) -> int:
+    """The address of a routine in SciPy's LAPACK, which is loaded on first use."""
+    return int(get_cython_function_address("scipy.linalg.cython_lapack", routine))

@@ -61,3 +61,16 @@ def sum_of(shares: Sequence[Tensor]) -> Tensor:
     if pieces:
         terms.append(Assemble(shares[0].shape, tuple(pieces))(*(functools.reduce(add, p) for p in pieces.values())))
     return functools.reduce(add, terms)
+
+
+def terms_of(total: Tensor) -> list[Tensor]:
+    """The terms of a sum of tensors of one shape. A partial sum that stands twice is not opened again."""
+    terms, opened, pending = [], set(), [total]
+    while pending:
+        x = pending.pop()
+        if x.node.op is add and x not in opened and all(term.shape == x.shape for term in x.node.inputs):
+            opened.add(x)
+            pending.extend(reversed(x.node.inputs))
+        else:
+            terms.append(x)
+    return terms

@@ -9,12 +9,14 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.sizes import broadcast_shapes, padded, whole
-from gradwire_engine.core.tensor import Tensor, ancestry
+from gradwire_engine.core.tensor import Node, Tensor, ancestry
 from gradwire_engine.primitives import elementwise as e
 from gradwire_engine.primitives.base import Placeholder, Primitive, literal, literal_value
 from gradwire_engine.primitives.elementwise import Cast, Elementwise
 from gradwire_engine.primitives.layout import Assemble, Broadcast, Permute, Reshape, Window
 from gradwire_engine.primitives.reduction import MatMul, Reduce
+from gradwire_engine.transforms.liveness import live_tensors
+from gradwire_engine.transforms.loops import Carry, Scan, loop, variable
 
 # Arithmetic that is exactly rounded, so that NumPy gives the bits that a kernel would.
 _FOLDS: dict[Primitive, Callable[..., Any]] = {
@@ -30,24 +32,55 @@ _MAX_UNROLLED_POWER = 8
 
 def simplify(outputs: Sequence[Tensor]) -> list[Tensor]:
     """An equivalent graph in which nothing is computed twice."""
-    builder = Simplifier()
-    new: dict[Tensor, Tensor] = {}
-    for node in ancestry(outputs):
-        results = (
-            node.outputs
-            if isinstance(node.op, Placeholder)
-            else builder.apply(node.op, *map(new.__getitem__, node.inputs))
-        )
-        new.update(zip(node.outputs, results, strict=True))
-    return [new[output] for output in outputs]
+    simplifier = Simplifier(live_tensors(outputs))
+    simplifier.rebuild(outputs)
+    return [simplifier.new[output] for output in outputs]
 
 
 class Simplifier:
     """Builds primitives on inputs that are simplified already."""
 
-    def __init__(self) -> None:
+    def __init__(self, live: set[Tensor]) -> None:
+        self._live = live
+        self.new: dict[Tensor, Tensor] = {}
         self._known: dict[tuple[Primitive, tuple[int, ...]], tuple[Tensor, ...]] = {}
         self._alive: list[tuple[Tensor, ...]] = []  # keys hold ids, since tensors compare element by element
+
+    def rebuild(self, outputs: Sequence[Tensor]) -> None:
+        for node in ancestry(outputs):
+            if node.outputs[0] in self.new or self._live.isdisjoint(node.outputs):
+                continue
+            if isinstance(node.op, Scan):
+                self._scan(node, node.op)
+            elif isinstance(node.op, Placeholder):
+                self.new[node.outputs[0]] = node.outputs[0]
+            else:
+                self.new.update(
+                    zip(node.outputs, self.apply(node.op, *(self.new[x] for x in node.inputs)), strict=True)
+                )
+
+    def _scan(self, node: Node, op: Scan) -> None:
+        """The body is rebuilt on the loop's real fixed inputs, so that it sees constants, and sheds what is invariant."""
+        new, count = self.new, len(op.carried)
+        outer = {x: new[given] for x, given in zip(op.variables, node.inputs, strict=True) if x in self._live}
+        carried = [k for k in range(count) if op.carried[k] in self._live]
+        stacks = {y: x for y, x in zip(node.outputs[count:], op.collected, strict=True) if y in self._live}
+        for y in [y for y in stacks if 0 in y.shape]:
+            new[y] = self(Broadcast(y.shape), self._number(0, stacks.pop(y)))
+        if op.length == 0:
+            new.update((node.outputs[k], outer[op.carried[k]]) for k in carried)
+            return
+        new.update((x, variable(x)) for x in op.carried + op.sliced)
+        new.update((x, outer[x]) for x in op.fixed if x in outer)
+        self.rebuild([*(op.following[k] for k in carried), *stacks.values()])
+        carries = [Carry(new[op.carried[k]], outer[op.carried[k]], new[op.following[k]]) for k in carried]
+        sequences = {new[x]: outer[x] for x in op.sliced if x in outer}
+        # A view of a stacked value is a view of the stack, which saves storing it twice.
+        collected = [_under_transposes(new[x]) for x in stacks.values()]
+        finals, stacked = loop(carries, sequences, collected, op.length, op.reverse, differentiable=False)
+        new.update(zip((node.outputs[k] for k in carried), finals, strict=True))
+        for (y, x), source, stack in zip(stacks.items(), collected, stacked, strict=True):
+            new[y] = stack if new[x] is source else self(Permute((0, *(k + 1 for k in new[x].node.op.axes))), stack)
 
     def apply(self, op: Primitive, *inputs: Tensor) -> tuple[Tensor, ...]:
         key = (op, tuple(map(id, inputs)))
@@ -168,6 +201,10 @@ class Simplifier:
 
 def _unbroadcast(x: Tensor) -> Tensor:
     return x.node.inputs[0] if isinstance(x.node.op, Broadcast) else x
+
+
+def _under_transposes(x: Tensor) -> Tensor:
+    return x.node.inputs[0] if isinstance(x.node.op, Permute) else x
 
 
 def _swapped(rank: int) -> tuple[int, ...]:

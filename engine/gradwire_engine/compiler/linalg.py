@@ -1,0 +1,48 @@
+"""Lowering for linear algebra, onto the LAPACK that SciPy ships."""
+
+import math
+
+from gradwire_engine.compiler.lowering import Lowering, lower, result_of
+from gradwire_engine.compiler.statements import Instruction, Source, View
+from gradwire_engine.core.sizes import whole
+from gradwire_engine.core.tensor import Node, Tensor
+from gradwire_engine.primitives.linalg import Cholesky, Determinant, Solve
+from gradwire_engine.runtime.kernels import linalg
+from gradwire_engine.runtime.native import lapack
+
+
+def _column_major(program: Lowering, x: Tensor) -> View:
+    """A copy that LAPACK may overwrite."""
+    *batch, rows, columns = whole(x.shape)
+    target = View.fresh((*batch, columns, rows), x.dtype).permuted([*range(len(batch)), x.ndim - 1, x.ndim - 2])
+    return program.assign("cast", target, program.places[x])
+
+
+@lower.register
+def _solve(op: Solve, program: Lowering, node: Node) -> Source:
+    a, b = (_column_major(program, x) for x in node.inputs)
+    triangular = op.lower is not None
+    words = [
+        math.prod(b.shape[:-2]),
+        *b.shape[-2:],
+        lapack("dtrtrs" if triangular else "dgesv"),
+        triangular,
+        bool(op.lower),
+    ]
+    program.emit(Instruction(linalg.solve, [a, b, *words], [a, b]))
+    return b
+
+
+@lower.register
+def _cholesky(op: Cholesky, program: Lowering, node: Node) -> Source:
+    a = _column_major(program, node.inputs[0])
+    program.emit(Instruction(linalg.cholesky, [a, math.prod(a.shape[:-2]), a.shape[-1], lapack("dpotrf")], [a]))
+    return a
+
+
+@lower.register
+def _determinant(op: Determinant, program: Lowering, node: Node) -> list[Source]:
+    a, results = _column_major(program, node.inputs[0]), [result_of(node, k) for k in range(3)]
+    words = [results[0].elements, a.shape[-1], lapack("dgetrf")]
+    program.emit(Instruction(linalg.determinant, [*results, a, *words], [*results, a]))
+    return [*results]

@@ -1,0 +1,63 @@
+"""Convolutional layers."""
+
+from typing import ClassVar, Literal
+
+from gradwire_engine.core.layer import Layer
+from gradwire_engine.core.sizes import derived, differ, mismatch, product, quotient
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.nn.dense import by_fan_in
+from gradwire_engine.ops.convolution import Padding, Positive, Steps, convolve, per_axis, with_space
+from gradwire_engine.ops.operands import floating
+from gradwire_engine.ops.padding import PadMode
+
+_MODES: dict[str, PadMode] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+class _Conv(Layer, abstract=True):
+    rank: ClassVar[int]
+
+    out_channels: Positive
+    kernel_size: Steps
+    stride: Steps = 1
+    padding: Padding = 0
+    dilation: Steps = 1
+    groups: Positive = 1
+    bias: bool = True
+    padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = with_space(floating(x), self.rank)
+        channels = x.shape[-self.rank - 1]
+        if differ(derived(int.__mod__, channels, self.groups), 0) or self.out_channels % self.groups:
+            raise mismatch(
+                f"{self.groups} groups must divide the channels, got {channels} in and {self.out_channels} out"
+            )
+        shape = [
+            self.out_channels,
+            quotient([channels], [self.groups]),
+            *per_axis(self.kernel_size, self.rank, "kernel_size"),
+        ]
+        init = by_fan_in(product(shape[1:]))
+        weight = self.parameter("weight", shape, init, x.dtype)
+        bias = self.parameter("bias", shape[:1], init, x.dtype) if self.bias else None
+        return convolve(
+            self.rank, x, weight, bias, self.stride, self.padding, self.dilation, self.groups, _MODES[self.padding_mode]
+        )
+
+
+class Conv1d(_Conv):
+    """The op `conv1d`, with a `weight` and a `bias`."""
+
+    rank = 1
+
+
+class Conv2d(_Conv):
+    """The op `conv2d`, with a `weight` and a `bias`."""
+
+    rank = 2
+
+
+class Conv3d(_Conv):
+    """The op `conv3d`, with a `weight` and a `bias`."""
+
+    rank = 3

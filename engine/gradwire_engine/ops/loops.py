@@ -1,0 +1,157 @@
+"""A loop in a caller's graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from gradwire_engine.core.dtypes import widest
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.leaves import Leaf
+from gradwire_engine.core.operation import as_argument
+from gradwire_engine.core.scope import current_scope, entering
+from gradwire_engine.core.sizes import Size, broadcast_shapes, differ, mismatch, shapes_differ, show
+from gradwire_engine.core.tensor import Node, Operand, Tensor, TensorType, ancestry
+from gradwire_engine.ops.arithmetic import identity
+from gradwire_engine.ops.operands import with_rank
+from gradwire_engine.ops.shapes import bound, concat, stack
+from gradwire_engine.primitives.base import literal
+from gradwire_engine.primitives.elementwise import cast
+from gradwire_engine.primitives.indexing import Iota
+from gradwire_engine.primitives.layout import broadcast
+from gradwire_engine.primitives.random import stream_of
+from gradwire_engine.transforms import loops
+from gradwire_engine.transforms.expansion import expand
+
+Step: TypeAlias = Callable[..., tuple[Sequence[Operand], Sequence[Operand]]]
+
+_MOST_WIDENINGS = 4
+
+
+class Variable:
+    """The op of a loop's carried value or slice, inside its body."""
+
+
+@dataclass(eq=False)
+class Loop:
+    """What a recorded loop holds. Its node's inputs are its first values, its sequences, and all that its body uses."""
+
+    initial: Sequence[Tensor]
+    sequences: Sequence[Tensor]
+    length: Size | None
+    variables: Sequence[Tensor]
+    body: Sequence[Node]
+    following: Sequence[Tensor]
+    collected: Sequence[Tensor]
+    owner: str | None
+    sizes: set[str] = field(default_factory=set)
+
+    def expand(self) -> tuple[Tensor, ...]:
+        scope = current_scope()
+        sequences = [scope.expanded[x] for x in self.sequences]
+        length = _length(sequences, self.length)
+        initial = [
+            broadcast(cast(scope.expanded[x], local.dtype), _first_shape(scope.expanded[x], local))
+            for x, local in zip(self.initial, self.variables, strict=False)
+        ]
+
+        def step(carried: list[Tensor], slices: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+            assert scope.key is not None
+            key = concat(scope.key, stack(literal(stream_of(str(self.owner)), "int64"), slices.pop()))
+            with entering(replace(scope, key=key)):
+                results = expand(
+                    [*self.following, *self.collected], dict(zip(self.variables, carried + slices, strict=True))
+                )
+            following = [_fitted(new, old) for new, old in zip(results, carried, strict=False)]
+            return following, results[len(carried) :]
+
+        finals, stacks = loops.scan(step, initial, [*sequences, Iota(length)()], length)
+        return (*finals, *stacks)
+
+
+def scan(
+    step: Step, carry: Sequence[Operand] = (), each: Sequence[Operand] = (), *, length: int | str | None = None
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """A loop. Gives the last carried values, and the collected ones stacked along a new first axis.
+
+    `step(*carried, *slices)` builds the body, and returns the next carried values and those to collect. The slices run
+    along the first axis of `each`; with no sequence, `length` gives the number of rounds. A first value that is narrower
+    than the next, as 0 is, is widened, for which `step` is called again.
+    """
+    scope = current_scope()
+    initial, sequences = _tensors(carry), _tensors(each)
+    with entering(replace(scope, used_sizes=set())) as counting:
+        rounds = _length(sequences, length)
+    types: list[TensorType] = [(x.shape, x.dtype) for x in initial]
+    for _ in range(_MOST_WIDENINGS):
+        start = Node(Variable(), (), [*types, *((x.shape[1:], x.dtype) for x in sequences)])
+        with entering(replace(scope, in_loop=True)):
+            following, collected = map(_tensors, step(*start.outputs))
+        if len(following) != len(initial):
+            raise GraphError(f"the loop carries {len(initial)} values, but its step gives {len(following)}")
+        before, types = types, [_widened(old, new) for old, new in zip(start.outputs, following, strict=False)]
+        if types == before:
+            break
+    else:
+        raise mismatch("a carried value must keep its shape, but one grows in every round")
+
+    body = ancestry(
+        [*following, *collected], stop=lambda node: node.serial <= start.serial or isinstance(node.op, Leaf)
+    )
+    loop = Loop(initial, sequences, length, start.outputs, body, following, collected, scope.owner, counting.used_sizes)
+    loop.sizes.update(*(node.op.sizes for node in body))
+    own = {start, *body}
+    used = dict.fromkeys(
+        x for x in (*following, *collected, *(x for node in body for x in node.inputs)) if x.node not in own
+    )
+    results = Node(
+        loop, [*initial, *sequences, *used], [*types, *(((rounds, *x.shape), x.dtype) for x in collected)]
+    ).outputs
+    return results[: len(initial)], results[len(initial) :]
+
+
+def _tensors(operands: Sequence[object]) -> list[Tensor]:
+    if not isinstance(operands, list | tuple):
+        raise GraphError("a loop's carried, sliced and collected values each come as a list", code="wrong_inputs")
+    return [x if isinstance(x := as_argument(operand), Tensor) else identity(x) for operand in operands]  # type: ignore[arg-type]
+
+
+def _length(sequences: Sequence[Tensor], length: Size | None) -> Size:
+    lengths = [*bound([] if length is None else [length]), *(with_rank(x, 1, "a sequence").shape[0] for x in sequences)]
+    if not lengths:
+        raise GraphError("a loop needs a sequence in each, or a length")
+    lengths.sort(key=lambda size: isinstance(size, str))
+    if any(differ(size, lengths[0]) for size in lengths):
+        raise mismatch(f"a loop's length and its sequences' first sizes must agree, got {show(lengths)}")
+    return lengths[0]
+
+
+def _widened(old: Tensor, new: Tensor) -> TensorType:
+    if shapes_differ(old.shape, new.shape):
+        try:
+            return broadcast_shapes(old.shape, new.shape), widest(old.dtype, new.dtype)
+        except GraphError:
+            raise _changed(old, new) from None
+    return tuple(b if a == 1 else a for a, b in zip(old.shape, new.shape, strict=True)), widest(old.dtype, new.dtype)
+
+
+def _first_shape(initial: Tensor, local: Tensor) -> tuple[Size, ...]:
+    """The first value's own sizes, and the widened ones where it has none."""
+    own = (1,) * (local.ndim - initial.ndim) + initial.shape
+    known = current_scope().sizes
+    return tuple(
+        known.get(b, a) if isinstance(b, str) and a == 1 else a if a != 1 else b
+        for a, b in zip(own, local.shape, strict=True)
+    )
+
+
+def _fitted(new: Tensor, old: Tensor) -> Tensor:
+    try:
+        return broadcast(cast(new, old.dtype), old.shape)
+    except GraphError:
+        raise _changed(old, new) from None
+
+
+def _changed(old: Tensor, new: Tensor) -> GraphError:
+    return mismatch(
+        f"a carried value must keep its shape, but {old.name or 'one'} goes from {show(old.shape)} to {show(new.shape)}"
+    )

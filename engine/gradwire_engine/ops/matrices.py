@@ -1,0 +1,45 @@
+"""Parts of matrices, which lie in the last two axes."""
+
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.sizes import derived, mismatch, show
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.operands import tensor, with_rank
+from gradwire_engine.ops.reductions import sum
+from gradwire_engine.primitives.layout import Assemble, Window, along
+from gradwire_engine.primitives.linalg import triangle
+
+
+@op()
+def tril(x: Operand, *, k: int = 0) -> Tensor:
+    """`x` with zeros above its `k`-th diagonal."""
+    return triangle(with_rank(tensor(x), 2), lower=True, k=k)
+
+
+@op()
+def triu(x: Operand, *, k: int = 0) -> Tensor:
+    """`x` with zeros below its `k`-th diagonal."""
+    return triangle(with_rank(tensor(x), 2), lower=False, k=k)
+
+
+@op()
+def diagonal(x: Operand) -> Tensor:
+    """The main diagonal."""
+    x = with_rank(tensor(x), 2)
+    *batch, rows, columns = x.shape
+    steps = (*(along(axis, x.ndim) for axis in range(len(batch))), (*[0] * len(batch), 1, 1))
+    return Window((*batch, rows if rows == columns else derived(min, rows, columns)), (0,) * x.ndim, steps)(x)
+
+
+@op()
+def trace(x: Operand) -> Tensor:
+    """The sum of the main diagonal."""
+    return sum(diagonal(x), axis=-1)
+
+
+@op()
+def diag(x: Operand) -> Tensor:
+    """The diagonal matrix of a vector, or the diagonal of a matrix."""
+    x = tensor(x)
+    if x.ndim not in (1, 2):
+        raise mismatch(f"it needs a vector or a matrix, got shape {show(x.shape)}")
+    return diagonal(x) if x.ndim == 2 else Assemble(x.shape * 2, (Window(x.shape, (0, 0), ((1, 1),)),))(x)

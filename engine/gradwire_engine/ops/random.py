@@ -1,0 +1,65 @@
+"""Random numbers. They are drawn in training and in evaluation alike, and anew in each round of a loop."""
+
+import math
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat, PositiveInt
+
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.scope import current_scope
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.activations import softmax
+from gradwire_engine.ops.indexing import take_along_axis
+from gradwire_engine.ops.logic import where
+from gradwire_engine.ops.operands import Sizes, floating, with_rank
+from gradwire_engine.ops.reductions import argmax
+from gradwire_engine.ops.shapes import bound
+from gradwire_engine.ops.sorting import argsort, cumulative_sum
+from gradwire_engine.primitives import elementwise as e
+from gradwire_engine.primitives.random import uniform
+
+
+@op("rand")
+def random_uniform(*, shape: Sizes = (), low: FiniteFloat = 0.0, high: FiniteFloat = 1.0) -> Tensor:
+    """Uniform from `low` up to `high`."""
+    return low + (high - low) * uniform(bound(shape), current_scope().float_type)
+
+
+@op("randn")
+def random_normal(
+    *, shape: Sizes = (), mean: FiniteFloat = 0.0, std: Annotated[FiniteFloat, Field(ge=0)] = 1.0
+) -> Tensor:
+    """Normal."""
+    radius, angle = (uniform(bound(shape), current_scope().float_type) for _ in range(2))
+    return mean + std * e.sqrt(-2 * e.log(1 - radius)) * e.cos(2 * math.pi * angle)
+
+
+@op()
+def categorical(
+    logits: Operand,
+    *,
+    temperature: Annotated[FiniteFloat, Field(ge=0)] = 1.0,
+    top_k: PositiveInt | None = None,
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0,
+) -> Tensor:
+    """A class from each row of `softmax(logits / temperature)`; at temperature 0, the likeliest.
+
+    Only the `top_k` likeliest take part, and of those only the fewest whose probabilities reach `top_p`.
+    """
+    logits = with_rank(floating(logits), 1)
+    if temperature == 0:
+        return argmax(logits, axis=-1)
+    scaled = e.cast(logits, "float64") / temperature
+    if top_k is None and top_p == 1:
+        return _drawn(scaled)
+    order = argsort(scaled, descending=True)[..., :top_k]
+    scaled = take_along_axis(scaled, order)
+    if top_p < 1:
+        probabilities = softmax(scaled)
+        scaled = where(cumulative_sum(probabilities, axis=-1) - probabilities < top_p, scaled, -math.inf)
+    return take_along_axis(order, _drawn(scaled)[..., None])[..., 0]
+
+
+def _drawn(logits: Tensor) -> Tensor:
+    """The largest after Gumbel noise is added."""
+    return argmax(logits - e.log(-e.log(uniform(logits.shape, logits.dtype))), axis=-1)

@@ -1,0 +1,44 @@
+"""Sorting and running sums. Sorts are stable, and count NaN as the largest."""
+
+from pydantic import NonNegativeInt
+
+from gradwire_engine.core.operation import op
+from gradwire_engine.core.sizes import axis_index, mismatch
+from gradwire_engine.core.tensor import Operand, Tensor
+from gradwire_engine.ops.indexing import take_along_axis
+from gradwire_engine.ops.operands import promote, tensor
+from gradwire_engine.primitives.base import Primitive
+from gradwire_engine.primitives.layout import move_axis, stretch
+from gradwire_engine.primitives.ordering import ArgSort, RunningSum
+
+
+def _along(primitive: Primitive, x: Tensor, axis: int) -> Tensor:
+    return move_axis(primitive(move_axis(x, axis_index(axis, x.ndim), -1)), -1, axis)
+
+
+@op("order")
+def argsort(x: Operand, *, axis: int = -1, descending: bool = False) -> Tensor:
+    """The indices that sort `x`."""
+    return _along(ArgSort(descending), tensor(x), axis)
+
+
+@op()
+def sort(x: Operand, *, axis: int = -1, descending: bool = False) -> Tensor:
+    """`x`, sorted."""
+    return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
+
+
+@op("top_k")
+def topk(x: Operand, *, k: NonNegativeInt, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The `k` largest elements, largest first, and their indices."""
+    order = argsort(x, axis=axis, descending=True)
+    if isinstance(size := order.shape[axis], int) and k > size:
+        raise mismatch(f"k is {k}, but axis {axis} has size {size}")
+    indices = stretch(order.shape, axis % order.ndim, 0, k)(order)
+    return take_along_axis(x, indices, axis=axis), indices
+
+
+@op("cumsum")
+def cumulative_sum(x: Operand, *, axis: int = 0) -> Tensor:
+    """The running sum, added up in 64 bits."""
+    return _along(RunningSum(), promote(tensor(x), at_least="int64")[0], axis)

@@ -6,6 +6,7 @@ from gradwire._jobs import AsyncJob, Job
 from gradwire._results import Arrays, Backward, Forward, Step
 from gradwire._session import AsyncSession, Session
 from gradwire._transport import TransportError
+from gradwire_engine.core.arrays import SparseGradient
 from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, NonFiniteError
 from gradwire_engine.core.leaves import constant, input, parameter
 from gradwire_engine.core.tensor import Tensor
@@ -149,7 +150,7 @@ from gradwire_engine.ops.transcendental import (
     tanh,
     xlogy,
 )
-from gradwire_engine.solvers.settings import TrainResult
+from gradwire_engine.solvers.settings import EarlyStopping, TrainResult, Validation
 from gradwire_server.protocol.messages import JobInfo, SessionInfo, SessionSummary
 from gradwire_server.protocol.problems import ConflictError, NotFoundError
 
@@ -161,6 +162,7 @@ __all__ = [
     "Backward",
     "Client",
     "ConflictError",
+    "EarlyStopping",
     "Forward",
     "GradwireError",
     "GraphError",
@@ -172,10 +174,12 @@ __all__ = [
     "Session",
     "SessionInfo",
     "SessionSummary",
+    "SparseGradient",
     "Step",
     "Tensor",
     "TrainResult",
     "TransportError",
+    "Validation",
     "abs",
     "acos",
     "acosh",

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from gradwire_engine.core.errors import GraphError
-from gradwire_engine.core.leaves import Input, Leaf
+from gradwire_engine.core.leaves import Input, LayerParameter, Leaf
 from gradwire_engine.core.operation import Call
 from gradwire_engine.core.sizes import UNKNOWN
 from gradwire_engine.core.tensor import Node, Tensor, ancestry
+from gradwire_engine.ops.loops import Loop
 from gradwire_server.protocol.messages import NodeInfo
 
 NodeData: TypeAlias = Mapping[str, Any]
@@ -26,10 +27,20 @@ class Document:
     def name(self, ref: Ref) -> str:
         return ref if isinstance(ref, str) else self.names[ref]
 
+    def has(self, entry: object) -> bool:
+        """Whether the session needs no new node for this."""
+        if isinstance(entry, Tensor):
+            return entry in self.names and (entry.name is None or entry.name in self.known)
+        return isinstance(entry, str)
+
     def handle(self, name: str) -> Tensor:
         """A tensor that stands for one of the session's nodes."""
         info = self.known[name]
-        tensor = Node(Input(), (), [(tuple(UNKNOWN if n is None else n for n in info.shape), info.dtype)]).outputs[0]
+        tensor = Node(
+            Input(shape=info.shape, dtype=info.dtype),
+            (),
+            [(tuple(UNKNOWN if n is None else n for n in info.shape), info.dtype)],
+        ).outputs[0]
         self.names[tensor] = tensor.name = name
         return tensor
 
@@ -56,22 +67,21 @@ class Draft:
                 raise TypeError(f"expected a tensor, a node's name or a JSON node, got {type(entry).__name__}")
         tensors = [entry for entry in entries if isinstance(entry, Tensor)]
         nodes = ancestry(tensors, stop=lambda node: node.outputs[0] in document.names)
-        if not nodes:
-            return
-        calls = [node.op for node in nodes if isinstance(node.op, Call)]
+        everything = [inner for node in nodes for inner in _with_body(node)]
+        calls = [node.op for node in everything if isinstance(node.op, Call)]
         self._taken = {*document.known, *(entry.get("name") for entry in self.nodes), *(c.layer_name for c in calls)}
-        self._taken |= {output.name for node in nodes for output in node.outputs}
+        self._taken |= {output.name for node in everything for output in node.outputs}
         self._numbers: defaultdict[str, itertools.count[int]] = defaultdict(lambda: itertools.count(1))
-        of_layers = {parameter for call in calls for parameter in (call.parameters or {}).values()}
         # A layer's parameter is named after the layer, so all names are settled before any node is written.
-        named = [(node, self._name(node)) for node in nodes if node.outputs[0] not in of_layers]
-        self.nodes += [self._written(node, name) for node, name in named]
-        self.nodes += [
-            {"name": output.name, "op": "identity", "inputs": [self.names[output]]}
-            for node in nodes
-            for output in node.outputs
-            if output.name not in (None, self.names[output])
-        ]
+        self._declared = {node: self._name(node) for node in everything if not isinstance(node.op, LayerParameter)}
+        for node in nodes:
+            if node.outputs[0] not in self.names:
+                raise GraphError("a layer's parameter has no name until the session has the layer's result")
+        self.nodes += [self._written(node) for node in nodes if node in self._declared]
+        # A tensor that got a name which its node cannot have, or too late, gets a second node.
+        for tensor in dict.fromkeys([*tensors, *(output for node in nodes for output in node.outputs)]):
+            if tensor.name not in (None, self.name(tensor)) and not document.has(tensor):
+                self.nodes.append({"name": tensor.name, "op": "identity", "inputs": [self.name(tensor)]})
 
     def name(self, ref: Ref) -> str:
         return self.names[ref] if isinstance(ref, Tensor) and ref in self.names else self._document.name(ref)
@@ -85,6 +95,12 @@ class Draft:
         if isinstance(op, Leaf):
             self.names[first] = first.name or self._numbered(op.op)
             return self.names[first]
+        if isinstance(op, Loop):
+            name = self._numbered("scan")
+            self.names.update((variable, self._numbered("local")) for variable in op.variables)
+            parts = [self.name(x) for x in (*op.variables[: len(op.initial)], *op.collected)]
+            self.names.update((output, f"{name}.{part}") for output, part in zip(node.outputs, parts, strict=True))
+            return name
         suffixes = [""] if op.result_type is Tensor else op.suffixes or [f".{k}" for k in range(len(node.outputs))]
         is_new_layer = op.parameters is not None and self._first_use(op) is None
         own = (op.layer_name if is_new_layer else None) or (None if suffixes[0] else first.name)
@@ -93,18 +109,26 @@ class Draft:
         if is_new_layer:
             self.layers[id(op.parameters)] = op.parameters, name  # holding the dictionary keeps its id unique
             for suffix, parameter in op.parameters.items():
-                if parameter in self._document.names:
-                    raise GraphError(
-                        f"the session got this layer's {suffix} before the layer; add the layer's result first"
-                    )
                 self.names[parameter] = f"{name}.{suffix}"
         return name
 
     def _numbered(self, stem: str) -> str:
         return next(name for k in self._numbers[stem] if (name := f"{stem}_{k}") not in self._taken)
 
-    def _written(self, node: Node, name: str) -> NodeData:
-        op = node.op
+    def _written(self, node: Node) -> NodeData:
+        op, name = node.op, self._declared[node]
+        if isinstance(op, Loop):
+            local, count = [self.name(variable) for variable in op.variables], len(op.initial)
+            return {
+                "name": name,
+                "op": "scan",
+                "carry": dict(zip(local[:count], map(self.name, op.initial), strict=True)),
+                "each": dict(zip(local[count:], map(self.name, op.sequences), strict=True)),
+                "length": op.length,
+                "body": [self._written(inner) for inner in op.body],
+                "next": dict(zip(local[:count], map(self.name, op.following), strict=True)),
+                "collect": [self.name(x) for x in op.collected],
+            }
         if isinstance(op, Leaf):
             fields = {
                 key: value for key, value in op if value is not None and value is not type(op).model_fields[key].default
@@ -116,3 +140,9 @@ class Draft:
         original = None if op.parameters is None else self._first_use(op)
         sharing = {} if original in (None, name) else {"share": original}
         return {"name": name, "op": op.operation.name, "inputs": inputs, **op.attributes, **sharing}
+
+
+def _with_body(node: Node) -> list[Node]:
+    """The node, after those of its body if it is a loop."""
+    body = node.op.body if isinstance(node.op, Loop) else []
+    return [*(inner for part in body for inner in _with_body(part)), node]

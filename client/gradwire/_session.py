@@ -1,5 +1,6 @@
 """A session on a server. Tensors that it does not know yet are added to its graph by the first call that names them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
@@ -14,7 +15,7 @@ from gradwire._transport import Transport
 from gradwire_engine.core.errors import unknown
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.nn.optimizers import Optimizer
-from gradwire_engine.solvers.settings import TrainResult
+from gradwire_engine.solvers.settings import EarlyStopping, Train, TrainResult, Validation
 from gradwire_server.protocol.messages import JobInfo, SessionInfo
 
 J = TypeVar("J", bound=BaseJob)
@@ -37,6 +38,11 @@ class TrainOptions(CallOptions, total=False):
     batch_size: int
     over: str
     shuffle: bool
+    metrics: Sequence[Ref]
+    validation: Validation | float
+    early_stopping: EarlyStopping
+    workers: int
+    parallel: Literal["synchronous", "hogwild"]
 
 
 def listed(refs: Refs) -> list[Ref]:
@@ -48,7 +54,7 @@ def mentioned(fields: Mapping[str, Any]) -> Iterable[Ref]:
     for value in fields.values():
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, list | Mapping):
+        elif isinstance(value, list | tuple | Mapping):
             yield from (item for item in value if isinstance(item, Tensor))
 
 
@@ -60,7 +66,9 @@ def request_body(fields: Mapping[str, Any], document: Document) -> dict[str, Any
             body[key] = {(name := document.name(ref)): outgoing(name, array) for ref, array in value.items()}
         elif key == "cotangent" and value is not None:
             body[key] = outgoing(key, value)
-        elif isinstance(value, list):
+        elif isinstance(value, Mapping):
+            body[key] = {document.name(ref): item for ref, item in value.items()}
+        elif isinstance(value, list | tuple):
             body[key] = [document.name(item) if isinstance(item, Tensor) else item for item in value]
         elif value is not None:
             body[key] = document.name(value) if isinstance(value, Tensor) else value
@@ -119,6 +127,12 @@ class BaseSession(Generic[J]):
     async def assign(self, tensors: Values) -> None:
         """Give inputs and parameters values that stay in the session."""
         await self._request("PATCH", "tensors", tensors=tensors)
+
+    @call
+    async def grow(self, rows: Mapping[Any, int]) -> None:
+        """Give tables more rows. New rows come from `init`, and old ones keep their optimizer state."""
+        await self._request("POST", "grow", rows=rows)
+        await BaseSession.describe.coroutine(self)
 
     @call
     async def tensors(self, *names: Ref) -> Arrays:
@@ -183,7 +197,7 @@ class BaseSession(Generic[J]):
         reply = await self._request("POST", "step", loss=loss, gradients=gradients, outputs=listed(outputs), **options)
         values = self._arrays(reply["values"])
         return Step(
-            None if loss is None else values[loss].item(),
+            math.nan if loss is None else values[loss].item(),
             values,
             reply["gradient_norm"],
             reply["steps"],
@@ -207,10 +221,12 @@ class BaseSession(Generic[J]):
     @call
     async def start_training(self, loss: Ref, optimizer: Optimizer | None = None, **options: Unpack[TrainOptions]) -> J:
         """Like `train`, but returns at once."""
-        await self._add([loss])
+        fields = {"kind": "train", "loss": loss, **options}
+        await self._add(mentioned(fields))
+        Train.read(request_body(fields, self._document))  # a slip in these must not cost the session its optimizer
         if optimizer:
             await BaseSession.set_optimizer.coroutine(self, optimizer)
-        return self._job(await self._request("POST", "jobs", kind="train", loss=loss, **options))
+        return self._job(await self._request("POST", "jobs", **fields))
 
     @call
     async def job(self, job_id: str) -> J:
@@ -229,9 +245,7 @@ class BaseSession(Generic[J]):
 
     async def _add(self, entries: Iterable[Ref | NodeData]) -> None:
         entries = list(entries)
-        if all(
-            isinstance(entry, str) or (isinstance(entry, Tensor) and entry in self._document.names) for entry in entries
-        ):
+        if all(map(self._document.has, entries)):
             return
         async with self._transport.alone():  # two calls at once must not both add a tensor
             if (draft := self._document.draft(entries)).nodes:

@@ -44,13 +44,15 @@ class Transport:
 
     async def send(self, method: str, path: str, body: object = None, query: Mapping[str, Any] | None = None) -> Any:
         """The reply's message, or its text."""
+        if self._http.is_closed:
+            raise TransportError("this client is closed")
         request = self._http.build_request(
             method, path, content=None if body is None else encode_msgpack(body), params=query
         )
         try:
             reply = self._http.send(request) if isinstance(self._http, httpx.Client) else await self._http.send(request)
         except httpx.TransportError as error:
-            raise TransportError(f"no answer from {self.url}: {error or type(error).__name__}") from error
+            raise TransportError(f"no answer from {self.url}: {str(error) or type(error).__name__}") from error
         media_type = reply.headers.get("content-type", "")
         if media_type.startswith(PROBLEM_JSON):
             raise Problem.read(decode(reply.content, JSON)).error()

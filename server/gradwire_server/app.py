@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from gradwire_engine.core.errors import GradwireError, LimitError, quote, suggestion
@@ -15,7 +16,7 @@ from gradwire_engine.runtime.team import Team
 from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_json, encode_msgpack, is_msgpack
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 from gradwire_server.routes import openapi
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, Text
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
 from gradwire_server.sessions.service import Service
 from gradwire_server.settings import Settings
 
@@ -60,6 +61,11 @@ def _responder(endpoint: Endpoint, service: Service) -> Callable[[Request], Awai
                 return Response(status_code=endpoint.status)
             if isinstance(reply, Text):
                 return Response(reply.content, endpoint.status, media_type=reply.media_type)
+            if isinstance(reply, Events):
+                lines = (
+                    b"event: %s\ndata: %s\n\n" % (name.encode(), encode_json(data)) async for name, data in reply.stream
+                )
+                return StreamingResponse(lines, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
             if is_msgpack(request.headers.get("accept", "")):
                 return Response(encode_msgpack(reply), endpoint.status, media_type=MSGPACK)
             return Response(encode_json(reply, packed=query.tensors == "packed"), endpoint.status, media_type=JSON)
@@ -92,7 +98,9 @@ async def _no_route(request: Request, error: Exception) -> Response:
         return _refusal(Problem.of(refusal, error.status_code), {"Allow": ", ".join(methods)})
     session_id = [*path.split("/"), "", "", ""][3] or "{id}"
     paths = {endpoint.path.replace("{id}", session_id) for endpoint in ENDPOINTS}
-    refusal = GradwireError(f"there is no route {quote(path)}{suggestion(path, paths)}", code="unknown_route")
+    refusal = GradwireError(
+        f"there is no route {quote(path)}{suggestion(path, paths) or '; see /docs'}", code="unknown_route"
+    )
     return _refusal(Problem.of(refusal, error.status_code))
 
 

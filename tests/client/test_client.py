@@ -1,4 +1,6 @@
 import asyncio
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -126,3 +128,51 @@ def test_with_no_url_a_private_server_runs_until_it_is_closed():
 def test_importing_loads_neither_numba_nor_fastapi():
     script = "import sys, gradwire; print({'numba', 'llvmlite', 'fastapi', 'scipy'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_loop_with_a_shared_layer(client, rng):
+    cell, xs = gw.nn.GRUCell(3), gw.input("xs", ["time", 2], value=rng.standard_normal((4, 2)))
+    first = cell(xs[0])
+
+    def step(h, total, x):
+        h = cell(x, h)
+        return [h, total + h], [h]
+
+    (last, total), (history,) = gw.scan(step, carry=[first, 0], each=[xs[1:]])
+    by_hand = cell(xs[3], cell(xs[2], cell(xs[1], first)))
+    values = client.forward([last, total, history, by_hand]).values
+    assert_close(values[last], values[by_hand])
+    assert_close(values[total], values[history].sum(0))
+
+
+def test_sparse_gradients_and_growth(client):
+    table, ids = gw.nn.Embedding(3, 1, sparse=True, name="table"), gw.input("ids", ["n"], dtype=np.int64)
+    session = client.session(loss := gw.sum(table(ids)))
+    session.grow({table.parameters["weight"]: 5})
+    gradients = session.backward(loss, inputs={ids: [4, 1, 4]}).gradients
+    assert gradients["table.weight"].ravel().tolist() == [0, 1, 0, 0, 2]
+    assert gradients.sparse("table.weight").rows.tolist() == [1, 4]
+    session.set_optimizer(gw.optim.SGD(lr=1))
+    before = session.tensors()["table.weight"]
+    session.step(gradients={"table.weight": gradients.sparse("table.weight")})
+    assert_close(before - session.tensors()["table.weight"], gradients["table.weight"])
+
+
+def test_a_name_that_comes_late_still_works(client):
+    session = client.session(y := 2 * gw.parameter("x", 1))
+    session.add(y.named("late"))
+    assert session.forward("late")["late"] == 2
+
+
+def test_a_refused_training_call_keeps_the_optimizer(client):
+    session = client.session(REGRESSION)
+    with pytest.raises(gw.GraphError, match="did you mean 'epochs'"):
+        session.train("loss", gw.optim.Adam(), epoch=1)
+    with pytest.raises(gw.GraphError, match="lr: expected greater than or equal to 0"):
+        gw.optim.Adam(lr=-1)
+    assert session.describe().optimizer is None
+
+
+def test_results_can_be_copied_and_pickled(client):
+    result = client.backward((x := gw.parameter("x", 3)) ** 2)
+    assert copy.deepcopy(result).gradients[x] == pickle.loads(pickle.dumps(result)).gradients["x"] == 6

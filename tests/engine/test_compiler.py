@@ -85,6 +85,13 @@ def test_equal_products_are_computed_once():
     assert len(model.program(Forward(("y",)), Context()).kernels) == 2
 
 
+def test_a_long_chain_of_products_needs_no_recursion():
+    model = model_of(
+        "sum(h600.T)", {"h0": np.eye(2)}, nodes=formulas(**{f"h{k + 1}": f"h{k} @ h0" for k in range(600)})
+    )
+    assert model.backward("y", None, None, (), Context())["gradients"]["h0"].tolist() == [[601, 601], [601, 601]]
+
+
 def test_the_arena_is_reused():
     chain = {f"h{k + 1}": f"h{k} @ h0" for k in range(30)}
     model = model_of("sum(h30)", {"h0": np.eye(64)}, nodes=formulas(**chain))

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -94,3 +96,72 @@ def test_a_run_that_diverges_stops_with_finite_parameters(open_session, dtype, l
 def test_a_wrong_job_is_refused_at_once(regression, settings, words):
     regression("PUT", "/optimizer", kind="sgd")
     assert words in regression.refusal(422, "POST", "/jobs", **{"kind": "train", "loss": "loss"} | settings)["detail"]
+
+
+def tally(open_session, **settings):
+    """Trains one weight a row, which counts how often training saw that row."""
+    nodes = [node("x", "input", shape=["batch", 10], value=np.eye(10).tolist()), node("w", "parameter", value=[0] * 10)]
+    session = open_session(nodes + formulas(loss="-sum(x @ w)", place="mean(x @ arange(stop=10))"))
+    session("PUT", "/optimizer", kind="sgd", lr=1)
+    return train(session, **settings)["result"], session("GET", "/tensors")["tensors"]["w"]
+
+
+def test_validation_rows_are_scored_and_never_trained_on(open_session):
+    result, seen = tally(open_session, epochs=2, batch_size=2, validation=0.3, shuffle=False, metrics=["place"])
+    assert seen == [2] * 7 + [0] * 3
+    assert result["validation"] == [{"step": step, "loss": 0, "metrics": {"place": 8}} for step in (4, 8)]
+    assert [point["metrics"]["place"] for point in result["history"]] == [0.5, 2.5, 4.5, 6] * 2
+
+
+def test_each_row_is_held_out_by_one_fold(open_session):
+    seen = [tally(open_session, epochs=1, validation={"folds": 3, "fold": fold})[1] for fold in range(3)]
+    assert np.sum(seen, 0).tolist() == [2] * 10
+
+
+@pytest.mark.parametrize(("restore", "last"), [(True, 3), (False, 5)])
+def test_early_stopping(open_session, restore, last):
+    nodes = [node("x", "input", shape=["batch"], value=[1, 1]), node("w", "parameter", value=0)]
+    session = open_session(nodes + formulas(loss="-mean(w * x)", score="-abs(w - 3)"))
+    session("PUT", "/optimizer", kind="sgd", lr=1)
+    stopping = {"metric": "score", "mode": "max", "patience": 2, "restore_best": restore}
+    result = train(session, epochs=99, validation=0.5, metrics=["score"], early_stopping=stopping)["result"]
+    assert (result["steps"], result["stopped_early"], result["best"]["step"]) == (5, True, 3)
+    assert session("GET", "/tensors")["tensors"]["w"] == last
+
+
+def test_synchronous_workers_change_no_bit(open_session):
+    def trained(workers):
+        nodes = [
+            node("x", "parameter", shape=[300, 200], init={"kind": "normal"}),
+            node("h", "Linear", "x", out_features=99),
+        ]
+        session = open_session(nodes + formulas(loss="mean(tanh(dropout(h))^2)"))
+        session("PUT", "/optimizer", kind="adam")
+        train(session, steps=5, workers=workers)
+        return session("GET", "/tensors?tensors=packed")["tensors"]
+
+    assert trained(1) == trained(3)
+
+
+def test_hogwild_workers_take_each_batch_once(open_session):
+    table = node("w", "parameter", shape=[5001], init={"kind": "zeros"}, sparse=True)
+    ids = node("ids", "input", shape=["batch"], dtype="int64", value=list(range(5001)))
+    session = open_session([table, ids, *formulas(loss="-sum(w[ids])")])
+    session("PUT", "/optimizer", kind="sgd", lr=1)
+    assert train(session, epochs=1, batch_size=10, workers=3, parallel="hogwild")["result"]["steps"] == 501
+    assert set(session("GET", "/tensors")["tensors"]["w"]) == {1}
+
+
+def test_events_follow_a_job_to_its_end(counter):
+    job = counter("POST", "/jobs", kind="train", loss="loss", steps=10**12)
+    names = []
+    with counter.http.stream("GET", f"{counter.path}/jobs/{job['id']}/events") as reply:
+        for line in reply.iter_lines():
+            if line.startswith("event: "):
+                names.append(line.removeprefix("event: "))
+            elif line:
+                last = json.loads(line.removeprefix("data: "))
+                if len(names) == 2:
+                    counter("DELETE", f"/jobs/{job['id']}")
+    assert (names[:2], names[-1]) == (["progress"] * 2, "cancelled")
+    assert last["result"]["steps"] == counter("GET")["steps"]

@@ -167,3 +167,29 @@ def test_racing_steps_all_count_and_reads_see_whole_ones(open_session):
 
     with ThreadPoolExecutor(6) as pool:
         assert sorted(pool.map(step_and_read, range(120))) == [(k + 1, 0) for k in range(120)]
+
+
+def test_an_unused_parameter_does_not_decay_through_accumulation(open_session):
+    session = open_session([node("a", "parameter", value=1), node("b", "parameter", value=1), *formulas(loss="a^2")])
+    session("PUT", "/optimizer", kind="sgd", lr=0.25, weight_decay=1)
+    assert session("POST", "/backward", of="loss", accumulate=True)["gradients"] == {"a": 2, "b": 0}
+    session("POST", "/step")
+    assert session("GET", "/tensors")["tensors"] == {"a": 0.25, "b": 1}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optimizer", "gradient", "moved"),
+    [
+        ("float64", {"kind": "sgd", "lr": 1, "clip_value": 1}, 1e200, 0),
+        ("float32", {"kind": "adam", "eps": 0}, 0, 1),
+        ("float32", {"kind": "adam"}, 1e25, None),
+        ("float32", {"kind": "sgd", "lr": 1e10, "weight_decay": 1e30}, 1, None),
+        ("float64", {"kind": "sgd", "schedule": {"kind": "formula", "expr": "step - 1"}}, 1, None),
+    ],
+)
+def test_a_step_never_ruins_a_parameter(open_session, dtype, optimizer, gradient, moved):
+    session = open_session([node("w", "parameter", value=1)], dtype=dtype)
+    session("PUT", "/optimizer", **optimizer)
+    reply = session.send("POST", "/step", gradients={"w": gradient})
+    assert reply.json().get("code") == ("non_finite" if moved is None else None)
+    assert session("GET", "/tensors")["tensors"] == {"w": 1 if moved is None else moved}

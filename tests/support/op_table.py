@@ -21,6 +21,23 @@ def picked(log_p, ids):
     return -np.take_along_axis(log_p, ids[:, None], 1)[:, 0]
 
 
+def patches(x, kernel, stride=1, padding=0, dilation=1, fill=0):
+    """[batch, channels, *positions, *kernel]"""
+    space = tuple(range(2, x.ndim))
+    padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * len(space), constant_values=fill)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, [(k - 1) * dilation + 1 for k in kernel], space)
+    return windows[(..., *[np.s_[::stride]] * len(space), *[np.s_[::dilation]] * len(space))]
+
+
+def correlated(x, weight, **how):
+    last = list(range(2 - x.ndim, 0))
+    return np.moveaxis(np.tensordot(patches(x, weight.shape[2:], **how), weight, ([1, *last], [1, *last])), -1, 1)
+
+
+def attention(q, k, v, seen):
+    return special.softmax(np.where(seen, q @ k.mT / np.sqrt(q.shape[-1]), -np.inf), -1) @ v
+
+
 TABLE = {
     **{f"{name}(a)": lambda a, f=getattr(np, name): f(a) for name in _SAME_IN_NUMPY.split()},
     **{f"{name}(p)": lambda p, f=getattr(np, name): f(p) for name in _OF_POSITIVES.split()},
@@ -106,6 +123,66 @@ TABLE = {
     "cross_entropy(a, ids, ignore_index=3, label_smoothing=0.2)": lambda a, ids: np.mean(
         (0.8 * picked(special.log_softmax(a, 1), ids) - 0.2 * special.log_softmax(a, 1).mean(1))[ids != 3]
     ),
+    "lgamma(a * 3)": lambda a: special.gammaln(a * 3),
+    "digamma(p) + digamma(u / 3 - 2.5)": lambda p, u: special.digamma(p) + special.digamma(u / 3 - 2.5),
+    "log_ndtr(a * 15)": lambda a: special.log_ndtr(a * 15),
+    "sort(a, axis=0, descending=True)": lambda a: np.sort(a, 0)[::-1],
+    "argsort(round(a))": lambda a: np.argsort(a.round(), stable=True),
+    "topk(a, k=3)[0] + topk(a, k=3)[1]": lambda a: (np.sort(a) + np.argsort(a))[:, :-4:-1],
+    "cumulative_sum(cube, axis=1) + cumulative_sum(ids)": lambda cube, ids: cube.cumsum(1) + ids.cumsum(),
+    "chunks(a, shape=[2, 6])[4]": lambda a: a[2:4, 6:12],
+    "pad(a, widths=[[0, 1], [2, 0]]) * pad(p, widths=[[1, 0], [1, 1]], value=2)": lambda a, p: (
+        np.pad(a, [[0, 1], [2, 0]]) * np.pad(p, [[1, 0], [1, 1]], constant_values=2)
+    ),
+    **{
+        f"pad(a, widths=[[11, 2], [0, 3]], mode='{mode}')": lambda a, mode=mode: np.pad(a, [[11, 2], [0, 3]], mode)
+        for mode in ("reflect", "edge", "wrap")
+    },
+    "take_along_axis(m, ids[None] - 2, axis=0)": lambda m, ids: np.take_along_axis(m, ids[None] - 2, 0),
+    "index_add(a, ids, p)": lambda a, ids, p: a + np.eye(5)[ids].T @ p,
+    "embedding(ids, cube.T)": lambda ids, cube: cube.T[ids],
+    "one_hot(ids, num_classes=7)": lambda ids: np.eye(7)[ids],
+    "tril(cube, k=1) - triu(cube, k=-1)": lambda cube: np.tril(cube, 1) - np.triu(cube, -1),
+    "diag(diag(m)) + diagonal(a) + trace(m)": lambda m, a: np.diag(np.diag(m)) + a.diagonal() + m.trace(),
+    **{
+        f"einsum(cube, m, a, equation='{equation}')": lambda cube, m, a, e=equation: np.einsum(e, cube, m, a)
+        for equation in ("bij,jk,kl->lbi", "...j,jj,kl", "bij,jk,jl->", "b...,ij,kl->...l")
+    },
+    "solve(m, a)": lambda m, a: np.linalg.solve(m, a),
+    "solve([m, m.T], row[:5])": lambda m, row: np.linalg.solve([m, m.T], row[:5]),
+    "solve_triangular(m, a, lower=True)": lambda m, a: np.linalg.solve(np.tril(m), a),
+    "inv(m)": lambda m: np.linalg.inv(m),
+    "det(m / 5) + det(a.T @ a / 9 + eye(n=19)) / 100": lambda m, a: (
+        np.linalg.det(m / 5) + np.linalg.det(a.T @ a / 9 + np.eye(19)) / 100
+    ),
+    "slogdet(-m)[0] * slogdet(-m)[1]": lambda m: np.prod(np.linalg.slogdet(-m)),
+    "cholesky(m @ m.T)": lambda m: np.linalg.cholesky(m @ m.T),
+    "layer_norm(a, row, p[0], eps=0)": lambda a, row, p: stats.zscore(a, 1) * row + p[0],
+    "conv1d(image[:, :, 0], kernel[..., 0], row[:6], stride=2, padding=2)": lambda image, kernel, row: (
+        correlated(image[:, :, 0], kernel[..., 0], stride=2, padding=2) + row[:6, None]
+    ),
+    "conv2d(image, kernel, dilation=2)": lambda image, kernel: correlated(image, kernel, dilation=2),
+    "conv2d(image[0], kernel[:, :2], groups=2, padding='same')": lambda image, kernel: np.concatenate(
+        [correlated(image[:1, 2 * g : 2 * g + 2], kernel[3 * g : 3 * g + 3, :2], padding=1)[0, ..., 1:] for g in (0, 1)]
+    ),
+    "conv3d(image[:, None], kernel[:, None])": lambda image, kernel: correlated(image[:, None], kernel[:, None]),
+    "max_pool1d(image[0], kernel_size=7)": lambda image: image[0].max(-1, keepdims=True),
+    "max_pool2d(image, kernel_size=3, stride=2, padding=1)": lambda image: patches(
+        image, [3, 3], stride=2, padding=1, fill=-np.inf
+    ).max((-2, -1)),
+    "avg_pool1d(cube, kernel_size=2, stride=1)": lambda cube: patches(cube, [2]).mean(-1),
+    "avg_pool2d(image, kernel_size=2, padding=1)": lambda image: patches(image, [2, 2], 2, 1).mean((-2, -1)),
+    "scaled_dot_product_attention(image, image^2, -image, is_causal=True)": lambda image: attention(
+        image, image**2, -image, np.tri(6, dtype=bool)
+    ),
+    "scaled_dot_product_attention(a, p, u, m > 0)": lambda a, p, u, m: attention(a, p, u, m > 0),
+    "l1_loss(a, p, reduction='sum')": lambda a, p: abs(a - p).sum(),
+    "huber_loss(a, p, delta=2)": lambda a, p: special.huber(2, a - p).mean(),
+    "binary_cross_entropy(p / 4, u^2)": lambda p, u: -np.mean(u**2 * np.log(p / 4) + (1 - u**2) * np.log1p(-p / 4)),
+    "kl_div(a, p)": lambda a, p: special.rel_entr(p, np.exp(a)).sum() / 5,
+    "nll_loss(a, ids)": lambda a, ids: picked(a, ids).mean(),
+    "random_uniform(shape=[2], low=3, high=3) + random_normal(mean=1, std=0)": lambda: np.full(2, 4.0),
+    "categorical(a, top_k=1)": lambda a: a.argmax(1),
     "cross_entropy(a, p)": lambda a, p: -(p * special.log_softmax(a, 1)).sum(1).mean(),
 }
 

@@ -1,6 +1,7 @@
 """The register tiles of the matrix product, and the routines that pack its operands for them."""
 
 import functools
+import threading
 
 import numpy as np
 
@@ -110,4 +111,11 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-tiles_for = functools.cache(Tiles)
+_tiles = functools.cache(Tiles)
+_lock = threading.Lock()
+
+
+def tiles_for(dtype: DType, vectors: Vectors) -> Tiles:
+    """Tapes hold bare addresses into the result, so racing callers must all get the one that stays cached."""
+    with _lock:
+        return _tiles(dtype, vectors)

@@ -9,7 +9,7 @@ from gradwire_engine.codegen import elementwise
 from gradwire_engine.codegen.loop_nest import Access, Pace, Step, Store, Structure, generated_kernel, neutral
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.lowering import filling
-from gradwire_engine.compiler.statements import Assignment, Buffer, Instruction, Source, View, chunks_for
+from gradwire_engine.compiler.statements import Assignment, Buffer, Instruction, Source, View, chunks_for, overlaps
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.runtime.kernels import basic
 
@@ -121,19 +121,9 @@ def _most_chunks(targets: Sequence[View]) -> int:
         reach = sum(abs(stride) * (size - 1) for size, stride in zip(shape[1:], view.strides[1:], strict=True))
         if view.strides[0] == 0:
             most = min(most, view.elements * view.itemsize // (16 * view.buffer.size))
-        elif abs(view.strides[0]) <= reach and not _interleaves(view):
+        elif abs(view.strides[0]) <= reach and overlaps(view.strides, view.shape):
             return 1
     return most
-
-
-def _interleaves(view: View) -> bool:
-    """Whether no two positions along the first axis can reach one element, though their ranges overlap."""
-    reach = 0
-    for stride, size in sorted((abs(stride), size) for size, stride in zip(view.shape, view.strides, strict=True)):
-        if 0 < stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True
 
 
 def _span(shape: tuple[int, ...], chunks: int) -> int:

@@ -7,7 +7,16 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from gradwire_engine.codegen.machine import Vectors
-from gradwire_engine.compiler.statements import Assignment, Buffer, Instruction, Source, Statement, View, chunks_for
+from gradwire_engine.compiler.statements import (
+    Assignment,
+    Buffer,
+    Instruction,
+    Source,
+    Statement,
+    View,
+    chunks_for,
+    overlaps,
+)
 from gradwire_engine.core.dtypes import FLOATS, DType
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor, ancestry
@@ -65,7 +74,7 @@ class Lowering:
         return place
 
     def deliver(self, tensor: Tensor, target: View, foreign: Container[Buffer] = ()) -> None:
-        """Put a tensor into row-major memory outside the arena: if possible, by computing it there in the first place."""
+        """Put a tensor into row-major memory outside the arena: if possible, by computing it there."""
         place = self.places[tensor]
         if (
             isinstance(place, View)
@@ -164,7 +173,7 @@ def _are_apart(windows: Sequence[Window]) -> bool:
             [step * (size - 1) for step in steps] for size, steps in zip(whole(window.shape), window.steps, strict=True)
         ]
         by_axis = [[reach[axis] for reach in reaches if reach[axis]] for axis in range(len(window.start))]
-        if not _is_one_to_one(window):
+        if any(overlaps(steps, whole(window.shape)) for steps in zip(*window.steps, strict=True)):
             return False
         extents.append(
             [
@@ -176,15 +185,3 @@ def _are_apart(windows: Sequence[Window]) -> bool:
         if all(earlier[1] < later[0] for earlier, later in itertools.pairwise(intervals)):
             return True
     return len(windows) < 2
-
-
-def _is_one_to_one(window: Window) -> bool:
-    for axis in range(len(window.start)):
-        moves = sorted((abs(steps[axis]), size) for size, steps in zip(whole(window.shape), window.steps, strict=True))
-        reach = 0
-        for step, size in moves:
-            if step and size > 1:
-                if step <= reach:
-                    return False
-                reach += step * (size - 1)
-    return True

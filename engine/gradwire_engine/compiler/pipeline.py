@@ -42,7 +42,8 @@ def compile_plan(plan: Plan, vectors: Vectors | None = None) -> Program:
 
 
 def _require_finite(program: Lowering, guard: Guard) -> None:
-    program.emit(Instruction(basic.require_finite, [program.view(guard.value)], failure=lambda _: guard.failure()))
+    failure = guard.failure  # not the guard, which would keep the whole graph alive
+    program.emit(Instruction(basic.require_finite, [program.view(guard.value)], failure=lambda _: failure()))
 
 
 def _update(program: Lowering, updates: Mapping[Tensor, Tensor | Rows]) -> None:
@@ -65,8 +66,17 @@ def _update(program: Lowering, updates: Mapping[Tensor, Tensor | Rows]) -> None:
     program.statements += stores
 
 
+def _without_dead(statements: Sequence[Statement], outliving: Sequence[View]) -> list[Statement]:
+    kept, read = [], {view.buffer for view in outliving}
+    for statement in reversed(statements):
+        if not isinstance(statement, Assignment) or statement.target.buffer.base or statement.target.buffer in read:
+            kept.append(statement)
+            read.update(view.buffer for view in statement.reads)
+    return kept[::-1]
+
+
 def _instructions(statements: Sequence[Statement], outliving: Sequence[View], vectors: Vectors) -> list[Instruction]:
-    groups, needed = fuse(statements), {view.buffer for view in outliving}
+    groups, needed = fuse(_without_dead(statements, outliving)), {view.buffer for view in outliving}
     for group in groups:
         written: set[View] = set()
         for statement in group:

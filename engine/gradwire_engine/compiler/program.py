@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Program:
     def __init__(
         self,
         instructions: Sequence[Instruction],
-        inputs: Mapping[str, Port],
+        inputs: Mapping[Any, Port],
         results: Mapping[ResultKey, Port],
         bases: int,
     ) -> None:
@@ -70,14 +70,19 @@ class Program:
         self._tape = np.array(tape, np.int64)
         self._tape_address = address(self._tape)
 
-    def run(self, arrays: Mapping[str, Array], team: Team | None = None) -> dict[ResultKey, Array]:
+    def run(self, arrays: Mapping[Any, Array], team: Team | None = None) -> dict[ResultKey, Array]:
         outcome = self.repeat(1, arrays, {}, team)
         if outcome.error:
             raise outcome.error
         return {key: result[0, ...] for key, result in outcome.results.items()}
 
     def repeat(
-        self, passes: int, arrays: Mapping[str, Array], streams: Mapping[str, Array], team: Team | None
+        self,
+        passes: int,
+        arrays: Mapping[Any, Array],
+        streams: Mapping[Any, Array],
+        team: Team | None,
+        threads: int | None = None,
     ) -> Outcome:
         """Run up to `passes` times in one call to the runner. Each stream, and each result, has a row a pass."""
         results = {key: allocate((passes, *port.shape), port.dtype) for key, port in self.results.items()}
@@ -94,7 +99,7 @@ class Program:
         for key, port in self.results.items():
             table[port.base], table[self._bases + port.base] = address(results[key]), port.size
 
-        helpers = team.seats() if team and self._is_parallel else nullcontext((0, 1))
+        helpers = team.seats(threads) if team and self._is_parallel else nullcontext((0, 1))
         with workspace(self.arena_size) as space, helpers as (board, seats):
             table[ARENA] = space.arena
             bases = np.array(table, np.int64)

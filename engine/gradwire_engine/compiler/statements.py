@@ -182,3 +182,13 @@ def chunks_for(work: float, most: int) -> int:
     """
     chunks = min(int(work // _CHUNK_WORK), _MOST_CHUNKS, most)
     return 1 << chunks.bit_length() - 1 if chunks > 1 else 1
+
+
+def overlaps(steps: Sequence[int], sizes: Sequence[int]) -> bool:
+    """Whether moves along these axes may reach one place in two ways. An axis with a step of 0 does not count."""
+    reach = 0
+    for step, size in sorted(zip(map(abs, steps), sizes, strict=True)):
+        if 0 < step <= reach and size > 1:
+            return True
+        reach += step * (size - 1)
+    return False

@@ -4,17 +4,34 @@ import base64
 import binascii
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from pydantic import WithJsonSchema
 
 from gradwire_engine.core.dtypes import DTYPES, FLOATS, INTEGER_RANGE, ITEMSIZE, Array, DType
 from gradwire_engine.core.errors import GraphError, quote, suggestion
 from gradwire_engine.core.memory import allocate, is_readable
 from gradwire_engine.core.sizes import MAX_RANK, show
+from gradwire_engine.core.validation import Record
+
+TensorData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Tensor"})]
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _PACKED_FIELDS = {"dtype", "shape", "data"}
+
+
+class SparseGradient(Record):
+    """A sparse parameter's gradient: `values` for these `rows`, which are unique and ascending, and 0 elsewhere."""
+
+    shape: tuple[int, ...]
+    rows: TensorData
+    values: TensorData
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        dense = np.zeros(self.shape, dtype or self.values.dtype)
+        dense[self.rows] = self.values
+        return dense
 
 
 def read_array(value: object, dtype: DType) -> Array:

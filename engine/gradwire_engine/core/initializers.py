@@ -9,7 +9,7 @@ from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.sizes import mismatch, show
-from gradwire_engine.core.validation import Record
+from gradwire_engine.core.validation import Settings
 
 Scale: TypeAlias = Annotated[FiniteFloat, Field(ge=0)]
 Nonlinearity: TypeAlias = Literal[
@@ -17,7 +17,7 @@ Nonlinearity: TypeAlias = Literal[
 ]
 
 
-class Initializer(Record):
+class Initializer(Settings):
     kind: str
 
     def check(self, shape: tuple[int, ...]) -> None:

@@ -3,20 +3,31 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, dataclass_transform, get_type_hints
 
 from pydantic import create_model
 
 from gradwire_engine.core.dtypes import DType
+from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.initializers import Initializer
-from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.leaves import LayerParameter
 from gradwire_engine.core.operation import Attributes, Call, Operation, Result
 from gradwire_engine.core.scope import current_scope
 from gradwire_engine.core.sizes import Size, mismatch, show
 from gradwire_engine.core.tensor import Tensor
 
 LAYERS: dict[str, type["Layer"]] = {}
+_INFERRED = {
+    "in_features",
+    "in_channels",
+    "input_size",
+    "num_features",
+    "normalized_shape",
+    "embed_dim",
+    "d_model",
+    "batch_first",
+}
 
 
 class _LayerOperation(Operation):
@@ -25,6 +36,12 @@ class _LayerOperation(Operation):
     def __init__(self, layer: type["Layer"], body: Callable[..., Result]) -> None:
         super().__init__(layer.__name__, body, inspect.getdoc(layer) or "")
         self._layer = layer
+
+    def read_attributes(self, attributes: Mapping[str, object]) -> Attributes:
+        for name in _INFERRED.intersection(attributes):
+            reason = "sequences are always batch-first" if name == "batch_first" else "it is inferred from the input"
+            raise GraphError(f"{self.name}: leave out {name}; {reason}", code="unknown_attribute")
+        return super().read_attributes(attributes)
 
     @functools.cached_property
     def attributes(self) -> type[Attributes]:
@@ -83,7 +100,7 @@ class Layer(_Fields):
         if name not in self.parameters:
             if any(isinstance(size, str) for size in shape):
                 raise mismatch(f"its {name} would have shape {show(shape)}, but a parameter's sizes must be fixed")
-            leaf = Parameter.read({"shape": shape, "dtype": dtype, "init": init, **kind})
+            leaf = LayerParameter.read({"shape": shape, "dtype": dtype, "init": init, **kind})
             self.parameters[name] = leaf.tensor(None)
         if self.parameters[name].shape != tuple(shape):
             raise mismatch(f"it shares a {name} of shape {show(self.parameters[name].shape)}, but needs {show(shape)}")

@@ -1,13 +1,13 @@
 """Inputs, parameters and constants: the nodes that hold numbers."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeAlias
+from typing import Annotated, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import AfterValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, Field
 
-from gradwire_engine.core.arrays import read_array
+from gradwire_engine.core.arrays import TensorData, read_array
 from gradwire_engine.core.dtypes import DTYPES, FLOATS, Array, DType
 from gradwire_engine.core.errors import GraphError, blaming, quote
 from gradwire_engine.core.initializers import AnyInitializer
@@ -26,7 +26,6 @@ def _size_name(name: str) -> str:
 
 Extent: TypeAlias = Annotated[int, Field(ge=0, lt=2**48)]
 SizeName: TypeAlias = Annotated[str, AfterValidator(_size_name)]
-TensorData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Tensor"})]
 
 
 class Leaf(Record):
@@ -45,7 +44,7 @@ class Leaf(Record):
         tensor.name = name
         return tensor
 
-    def holding(self, value: Array) -> Self:
+    def holding(self, value: Array | None) -> Self:
         return self.model_copy(update={"value": value})
 
     def checked_shape(self, dtype: DType) -> Shape:
@@ -93,6 +92,10 @@ class Parameter(Leaf):
         if self.init:
             self.init.check(whole(shape))
         return shape
+
+
+class LayerParameter(Parameter):
+    """One that a layer declares, and that has no node of its own in a document."""
 
 
 class Constant(Leaf):

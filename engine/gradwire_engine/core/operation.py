@@ -68,12 +68,15 @@ class Operation:
 
     def bind(self, inputs: Sequence[object], keywords: dict[str, object]) -> tuple[Argument, ...]:
         """The inputs by position. Those that were given by name are taken out of `keywords`."""
+        if self.rest and not self.inputs and len(inputs) == 1 and isinstance(inputs[0], list | tuple):
+            inputs = inputs[0]  # concat([a, b]), as NumPy has it
         given = [*inputs, *(keywords.pop(p.name, None) for p in self.inputs[len(inputs) :])]
         needed = given if self.rest else given[: self.required]
         if not (self.rest or len(given) == len(self.inputs)) or any(entry is None for entry in needed):
             count = sum(entry is not None for entry in given)
             raise GraphError(
-                f"{self.name} got {count} input{'s' * (count != 1)}, but its form is {self.signature}",
+                f"{self.name} got {count} input{'s' * (count != 1)}, but its form is {self.signature}"
+                + ("; attributes must be given by name" if self.keywords and count > len(self.inputs) else ""),
                 code="wrong_inputs",
             )
         return tuple(map(as_argument, given))

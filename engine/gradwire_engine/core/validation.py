@@ -4,6 +4,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
@@ -27,11 +28,23 @@ class Record(BaseModel):
             known = cls.__pydantic_fields__
             for key in given.keys() - known.keys():
                 raise ValueError(f"unknown {cls.field_word} {quote(key)}{suggestion(str(key), known)}")
+            if isinstance(given.get("dtype"), np.dtype | type):
+                return {**given, "dtype": np.dtype(given["dtype"]).name}
         return given
 
     @classmethod
     def read(cls, given: object) -> Self:
         return read(cls, given)
+
+
+class Settings(Record):
+    """A record that callers also make in Python, where it fails as it would in a request."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise _explained(error, fields, self.field_word) from None
 
 
 class Report(Record):
@@ -74,6 +87,10 @@ def _need(fault: ErrorDetails) -> str:
         return "an object"
     if fault["type"] in ("tuple_type", "list_type", "is_instance_of", "sequence_str"):
         return "a list"
+    if fault["type"] == "string_pattern_mismatch":
+        return "letters, digits, _, . and -"
+    if fault["type"] == "int_parsing_size":
+        return "an integer of at most 63 bits"
     message = fault["msg"].split(", unable")[0].split(", got")[0].split(" after validation")[0]
     return message.partition(" should be ")[2] or message.partition(" should have ")[2] or message
 

@@ -11,6 +11,7 @@ import numpy as np
 from gradwire_engine import ops
 from gradwire_engine.core.errors import GraphError, quote, unknown
 from gradwire_engine.core.operation import ALIASES, OPERATIONS, Result
+from gradwire_engine.core.scope import current_scope
 from gradwire_engine.core.tensor import OPERATORS, Number, Tensor
 from gradwire_engine.formulas.tokens import Token, tokenize, unreadable
 from gradwire_engine.ops.subscripts import write_subscript
@@ -188,6 +189,8 @@ class _Reader:
         owner, _, method = name.rpartition(".")
         if name[0].isdecimal() and (factor := name.lstrip("0123456789.")) in self.names:
             raise self.error(token, f"a product needs its sign: {name.removesuffix(factor)} * {factor}")
+        if name in (current_scope().size_names or ()):
+            raise self.error(token, f"{name} is a size, not a node; as a number, it is size(x, axis=...)")
         if name == "e":
             raise self.error(token, "there is no node 'e'; for powers of Euler's number, use exp(x)")
         if owner in self.names and method == "shape":
@@ -226,6 +229,8 @@ class _Reader:
                 raise self.unexpected(token, "an op")
             if (method := name.rpartition(".")[2]) != name and ALIASES.get(method, method) in OPERATIONS:
                 raise self.error(token, f"ops are plain functions: write {method}(...)")
+            if name in ("len", "length", "nrow"):
+                raise self.error(token, "for a length, use size(x, axis=0)")
             raise unknown("op", name, [*OPERATIONS, *ALIASES])
         operation, inputs, keywords = OPERATIONS[name], [], dict[str, object]()
         input_names = [parameter.name for parameter in operation.inputs]
@@ -236,11 +241,12 @@ class _Reader:
             elif self.next.kind == "text":
                 raise self.error(self.next, f"an attribute needs its name: the form is {operation.signature}")
             else:
-                value = self.expression()
-                inputs.append(value if value is None else self.operand(value))
+                inputs.append(self.expression())
+        if operation.rest and not operation.inputs and len(inputs) == 1 and isinstance(inputs[0], list | tuple):
+            inputs = list(inputs[0])  # concat([a, b]), as NumPy has it
         if name in ("max", "min") and len(inputs) == 2:
             raise self.error(token, f"{name}(x) reduces one tensor; for two, use {name}imum(a, b)")
-        return operation.record(inputs, keywords)
+        return operation.record([x if x is None else self.operand(x) for x in inputs], keywords)
 
     def setting(self) -> object:
         """An attribute's value: text, a size's name, a list, or arithmetic on numbers."""

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from gradwire_engine.core.layer import LAYERS
 from gradwire_engine.core.leaves import LEAVES
 from gradwire_engine.core.operation import ALIASES, OPERATIONS, Operation, form_of
+from gradwire_engine.core.validation import Record
 from gradwire_engine.graph.loops import Scan
 
 
@@ -30,9 +31,10 @@ class Entry:
 
 
 def entries() -> list[Entry]:
+    records: dict[str, type[Record]] = {**LEAVES, "scan": Scan}
     leaves = [
         Entry(name, form_of(name, [], kind), inspect.getdoc(kind) or "", _topic(kind), kind)
-        for name, kind in (*LEAVES.items(), ("scan", Scan))
+        for name, kind in records.items()
     ]
     ops = [_entry(operation, is_layer=False) for operation in OPERATIONS.values()]
     return leaves + ops + [_entry(layer.operation, is_layer=True) for layer in LAYERS.values()]

@@ -26,6 +26,8 @@ class Namespace:
 
     values: MutableMapping[str, Result] = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)
+    """The leaves' values. Nodes are in reference cycles, so an array in one would wait for the garbage collector."""
     announced: Sequence[str] = ()
     """Names that may not be built yet, but may be what a wrong one meant."""
 
@@ -121,7 +123,8 @@ class LeafDeclaration(Declaration):
         self._refuse_inputs()
         tensor = LEAVES[self.op].read(self.attributes).tensor(self.name)
         if tensor.node.op.value is not None:  # so that the lists which it came in can go
-            self.fields["value"] = self.attributes["value"] = tensor.node.op.value
+            self.fields["value"] = self.attributes["value"] = names.arrays[self.name] = tensor.node.op.value
+            tensor.node.op = tensor.node.op.holding(None)
         names.define(self.name, tensor)
 
 

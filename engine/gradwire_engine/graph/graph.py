@@ -24,12 +24,15 @@ class Graph:
         added = [read_declaration(position, node) for position, node in enumerate(nodes)]
         self.dtype = dtype
         self.declarations: list[Declaration] = (base.declarations if base else []) + added
-        self._names: Namespace = Namespace(dict(base._names.values), dict(base._names.layers)) if base else Namespace()
+        self._names: Namespace = (
+            Namespace(dict(base._names.values), dict(base._names.layers), dict(base.values)) if base else Namespace()
+        )
         size_names = dict.fromkeys(name for declaration in self.declarations for name in declaration.size_names())
         with entering(Scope(float_type=dtype, size_names=size_names)):
             build_all(added, self._names)
         self.tensors = {name: value for name, value in self._names.values.items() if isinstance(value, Tensor)}
         self.leaves = {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor.node.op, Leaf)}
+        self.values: dict[str, Array] = self._names.arrays
         self.trainable = tuple(name for name, tensor in self.leaves.items() if is_trainable(tensor))
         structure = repr([base.digest if base else dtype, *map(_structure, added)])
         self.digest: bytes = hashlib.blake2b(structure.encode(), digest_size=16).digest()

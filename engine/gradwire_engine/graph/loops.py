@@ -73,7 +73,7 @@ class ScanDeclaration(Declaration):
         def step(*variables: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
             nonlocal inner
             local: dict[str, Any] = {}
-            inner = Namespace(ChainMap(local, names.values), dict(names.layers), own=local)
+            inner = Namespace(ChainMap(local, names.values), dict(names.layers), names.arrays, own=local)
             for name, variable in zip([*loop.carry, *loop.each], variables, strict=True):
                 inner.define(name, variable)
             build_all(self._body, inner)

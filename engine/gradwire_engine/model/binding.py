@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming, quote
@@ -19,6 +21,24 @@ class Needs:
     shaped: tuple[str, ...]
     """Those that only lend their shape to a gradient of zeros."""
     sizes: tuple[str, ...]
+
+
+class Cut(NamedTuple):
+    """Takes `rows` rows, by the slot ROWS, from every input that has the size `over`."""
+
+    over: str
+    rows: int
+
+
+class Binding(NamedTuple):
+    """All that a program depends on, besides its graph and its query."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    sizes: tuple[tuple[str, int], ...]
+    given: tuple[str, ...]
+    training: bool
+    cut: Cut | None = None
+    vectors: Vectors | None = None
 
 
 def needs_of(graph: Graph, computed: Sequence[str], shaped: Sequence[str]) -> Needs:
@@ -45,18 +65,33 @@ def read_leaves(graph: Graph, values: Mapping[str, object]) -> dict[str, Array]:
     return arrays
 
 
-def bind_sizes(graph: Graph, needs: Needs, given: Mapping[str, Array], arrays: Mapping[str, Array]) -> dict[str, int]:
+def bind(graph: Graph, needs: Needs, arrays: Mapping[str, Array], given: tuple[str, ...], training: bool) -> Binding:
+    sizes = _sizes(graph, needs, given, arrays)
+    shapes = [arrays[name].shape for name in needs.leaves]
+    for name in needs.shaped:
+        shape = [sizes.get(size, size) if isinstance(size, str) else size for size in graph[name].shape]
+        if name not in arrays and any(isinstance(size, str) for size in shape):
+            raise _missing(graph, name)
+        shapes.append(tuple(arrays[name].shape[axis] if isinstance(n, str) else n for axis, n in enumerate(shape)))
+    return Binding(tuple(shapes), tuple(sizes.items()), given, training)
+
+
+def _missing(graph: Graph, name: str) -> GraphError:
+    return GraphError(
+        f"node {quote(name)}: this input, of shape {show(graph[name].shape)}, has no value; "
+        "send one in the call's inputs, or assign one to the session",
+        code="missing_input",
+        node=name,
+    )
+
+
+def _sizes(graph: Graph, needs: Needs, given: Sequence[str], arrays: Mapping[str, Array]) -> dict[str, int]:
     """Each named size, from the leaves that the call needs. One that none of them has comes from any other."""
     sizes: dict[str, int] = {}
     witness: dict[str, str] = {}
     for name in needs.leaves:
         if name not in arrays:
-            raise GraphError(
-                f"node {quote(name)}: this input, of shape {show(graph[name].shape)}, has no value; "
-                "send one in the call's inputs, or assign one to the session",
-                code="missing_input",
-                node=name,
-            )
+            raise _missing(graph, name)
         for size, extent in _named(graph[name], arrays[name]):
             other = witness.setdefault(size, name)
             if sizes.setdefault(size, extent) != extent:

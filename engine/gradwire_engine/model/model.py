@@ -2,28 +2,31 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradwire_engine.codegen.machine import Vectors
-from gradwire_engine.compiler.plan import ResultKey
-from gradwire_engine.compiler.program import Program
-from gradwire_engine.core.arrays import read_array
+from gradwire_engine.compiler.program import Port, Program
+from gradwire_engine.core.arrays import SparseGradient, read_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.core.leaves import Parameter
-from gradwire_engine.core.memory import allocate, copied, frozen, zeros
+from gradwire_engine.core.memory import copied, frozen, zeros
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.binding import bind_sizes, read_leaves
-from gradwire_engine.model.queries import COTANGENT, Backward, Forward
-from gradwire_engine.model.stepping import GRADIENT, POSITION, RATE, Apply, Descend, Rule
-from gradwire_engine.model.tracing import KEY, STAND_IN, Binding, Cut, Query, needs_for, program_for
+from gradwire_engine.model import initial
+from gradwire_engine.model.binding import Binding, Cut, bind, read_leaves
+from gradwire_engine.model.cache import needs_for, program_for
+from gradwire_engine.model.descent import Descent
+from gradwire_engine.model.gradients import in_order, read_gradient
+from gradwire_engine.model.queries import Backward, Forward
+from gradwire_engine.model.slots import COTANGENT, KEY, Slot
+from gradwire_engine.model.stepping import Apply, Descend
+from gradwire_engine.model.tracing import Query
 from gradwire_engine.nn.optimizers import Optimizer
-from gradwire_engine.primitives.random import stream_of
 from gradwire_engine.runtime.team import Team
 
 # By a reply's field, then by node.
@@ -32,34 +35,40 @@ Answer: TypeAlias = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Context:
-    """The checked circumstances of a call. One that holds all the resident tensors too is a kept tape."""
+    """The checked circumstances of a call. One that holds the resident tensors too is a kept forward pass."""
 
     inputs: Mapping[str, Array] = field(default_factory=dict)
     training: bool = False
     key: tuple[int, int] = (0, 0)
-    resident: Mapping[str, Array] | None = None
+    resident: Mapping[str, Array] = field(default_factory=dict)
 
 
 class Model:
     def __init__(self, graph: Graph, seed: int = 0, team: Team | None = None, vectors: Vectors | None = None) -> None:
         self.graph, self.seed, self.team, self._vectors = graph, seed, team, vectors
-        self.tensors = self._first_values(graph, known=())
-        self.accumulated: dict[str, Array] = {}
-        self.steps = 0
-        self._accumulations = 0
-        self._rule: Rule | None = None
-        self._state: dict[str, Array] = {}
-        self._schedule_start = 0
+        self.tensors = initial.first_values(graph, seed)
+        self.descent = Descent()
 
     # What a session holds
 
     def extend(self, nodes: Sequence[object]) -> None:
         graph = self.graph.extended(nodes)
-        self.tensors |= self._first_values(graph, known=self.graph.leaves)
+        self.tensors |= initial.first_values(graph, self.seed, known=self.graph.leaves)
         self.graph = graph
 
     def assign(self, values: Mapping[str, object]) -> None:
         self.tensors |= read_leaves(self.graph, values)
+
+    def grow(self, rows: Mapping[str, int]) -> None:
+        graph = self.graph
+        tables = {
+            name: initial.grown(graph, name, self.tensors.get(name), count, self.seed) for name, count in rows.items()
+        }
+        for name, table in tables.items():
+            with blaming(name):
+                graph = graph.grown(name, table)
+        self.descent.grow(rows)
+        self.graph, self.tensors = graph, self.tensors | tables
 
     def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
         """Resident tensors, as they are now whatever comes later. By default, all parameters."""
@@ -72,19 +81,9 @@ class Model:
                     raise GraphError(f"it {reason}", code="not_resident")
         return {name: frozen(self.tensors[name]) for name in names}
 
-    @property
-    def optimizer(self) -> Optimizer | None:
-        return self._rule.optimizer if self._rule else None
-
     def set_optimizer(self, optimizer: Optimizer) -> None:
-        """An optimizer of the same kind keeps its state, and an unchanged schedule its position."""
         self._check_trainable(optimizer.parameters or ())
-        earlier = self.optimizer
-        if earlier is None or earlier.kind != optimizer.kind:
-            self._state = {}
-        if earlier is None or (earlier.kind, earlier.schedule) != (optimizer.kind, optimizer.schedule):
-            self._schedule_start = self.steps
-        self._rule = Rule(optimizer)
+        self.descent.use(optimizer)
 
     # Calls
 
@@ -95,7 +94,7 @@ class Model:
         if seed is not None:
             key = seed, 0
         elif changes:
-            key = (self.seed + self._accumulations * 0x2545F4914F6CDD1D) % 2**63, self.steps
+            key = (self.seed + self.descent.accumulations * 0x2545F4914F6CDD1D) % 2**63, self.descent.steps
         else:
             key = secrets.randbits(63), 0
         return Context(read_leaves(self.graph, inputs), training, key)
@@ -107,111 +106,101 @@ class Model:
         return self.run(Forward(tuple(outputs)), context)
 
     def backward(
-        self, of: str, wrt: Sequence[str] | None, cotangent: object, outputs: Sequence[str], context: Context
+        self,
+        of: str,
+        wrt: Sequence[str] | None,
+        cotangent: object,
+        outputs: Sequence[str],
+        context: Context,
+        accumulate: bool = False,
     ) -> Answer:
-        dtype = self.graph[of].dtype
-        if wrt is None and not self.graph.trainable:
-            raise GraphError("the graph has no trainable parameters; name nodes in wrt", code="no_parameters")
+        dtype, wrt = self.graph[of].dtype, self.variables(wrt)
         with blaming(of):
             extras = {} if cotangent is None else {COTANGENT: read_array(cotangent, dtype)}
         shape = extras[COTANGENT].shape if extras else None
-        return self.run(
-            Backward(of, self.graph.trainable if wrt is None else tuple(wrt), tuple(outputs), shape), context, extras
+        answer = self.run(
+            Backward(of, wrt, tuple(outputs), shape, accumulate and not context.resident), context, extras
         )
-
-    def accumulate(self, gradients: Mapping[str, Array]) -> None:
-        """Add the gradients of trainable parameters to those that the next bare step applies."""
-        for name in filter(gradients.__contains__, self.graph.trainable):
-            total = copied(gradients[name])
-            with np.errstate(all="ignore"):
-                total += self.accumulated.get(name, 0)
-            self.accumulated = self.accumulated | {name: total}
-        self._accumulations += 1
+        found = answer["gradients"] | answer["zeros"]
+        for name, rows in answer["rows"].items():
+            found[name] = in_order(whole(self.graph[name].shape), rows, found[name])
+        if accumulate:
+            names = filter(answer["gradients"].__contains__, self.graph.trainable)
+            self.descent.accumulate({name: found[name] for name in names})
+        return {"values": answer["values"], "gradients": {name: found[name] for name in wrt}}
 
     def descend(self, loss: str, outputs: Sequence[str], context: Context) -> Answer:
-        return self._step(Descend(loss, tuple(outputs), self.rule), context, {})
+        return self._step(Descend(loss, tuple(outputs), self.descent.rule), context, {})
 
-    def apply(self, gradients: Mapping[str, object] | None, outputs: Sequence[str], context: Context) -> Answer:
+    def apply(self, given: Mapping[str, object] | None, outputs: Sequence[str], context: Context) -> Answer:
         """Step along these gradients, or else along what has accumulated, which is then cleared."""
-        self._check_trainable(list(gradients or ()))
-        arrays = self.accumulated if gradients is None else read_leaves(self.graph, gradients)
-        moved = tuple(name for name in self.rule.parameters(self.graph) if name in arrays)
+        self._check_trainable(list(given or ()))
+        known = (
+            self.descent.accumulated
+            if given is None
+            else {p: read_gradient(self.graph, p, g) for p, g in given.items()}
+        )
+        moved, extras = dict[str, int | None](), dict[Slot, Array]()
+        for name in filter(known.__contains__, self.descent.rule.parameters(self.graph)):
+            if isinstance(gradient := known[name], SparseGradient):
+                moved[name] = places = 1 << len(gradient.rows).bit_length()  # few sizes, so few programs
+                extras[Slot("call", name, "rows")] = initial.with_rows(gradient.rows + 1, places) - 1
+                extras[Slot("call", name, "gradient")] = initial.with_rows(gradient.values, places)
+            else:
+                moved[name], extras[Slot("call", name, "gradient")] = None, gradient
         if not moved:
             raise GraphError(
                 "there is no gradient for a parameter that the optimizer moves; "
                 "give a loss or gradients, or call backward with accumulate first",
                 code="no_gradients",
             )
-        answer = self._step(Apply(moved, tuple(outputs), self.rule), context, {p + GRADIENT: arrays[p] for p in moved})
-        if gradients is None:
-            self.accumulated = {}
+        answer = self._step(Apply(tuple(moved.items()), tuple(outputs), self.descent.rule), context, extras)
+        if given is None:
+            self.descent.accumulated = {}
         return answer
 
     # What solvers build on
 
-    @property
-    def rule(self) -> Rule:
-        if self._rule is None:
-            raise GraphError(
-                'the session has no optimizer; set one first, such as {"kind": "adam"}', code="no_optimizer"
-            )
-        return self._rule
+    def variables(self, wrt: Sequence[str] | None) -> tuple[str, ...]:
+        """What to differentiate by."""
+        if wrt is None and not self.graph.trainable:
+            raise GraphError("the graph has no trainable parameters; name nodes in wrt", code="no_parameters")
+        return self.graph.trainable if wrt is None else tuple(dict.fromkeys(wrt))
 
-    def run(self, query: Query, context: Context, extras: Mapping[str, Array] | None = None) -> Answer:
+    def run(self, query: Query, context: Context, extras: Mapping[Slot, Array] | None = None) -> Answer:
         program = self.program(query, context)
-        return _grouped(program.run(self.arrays(program, context, extras or {}), self.team))
-
-    def sizes(self, query: Query, context: Context) -> dict[str, int]:
-        return bind_sizes(self.graph, needs_for(self.graph, query), context.inputs, self._visible(context))
-
-    def program(self, query: Query, context: Context, cut: Cut | None = None) -> Program:
-        needs, arrays = needs_for(self.graph, query), self._visible(context)
-        sizes = bind_sizes(self.graph, needs, context.inputs, arrays)
-        shapes = tuple([arrays[name].shape for name in needs.leaves])
-        stand_ins = tuple([name for name in context.inputs if isinstance(self.graph[name].node.op, Parameter)])
-        binding = Binding(shapes, tuple(sizes.items()), stand_ins, context.training, cut, self._vectors)
-        return program_for(self.graph, query, binding)
-
-    def arrays(self, program: Program, context: Context, extras: Mapping[str, Array]) -> dict[str, Array]:
-        """An array for each of a program's slots that is not streamed. Those that it writes are the model's own."""
-        arrays = {}
-        for slot, port in program.inputs.items():
-            if port.written:
-                home = self.tensors if slot in self.tensors else self._state
-                if slot not in home:
-                    home[slot] = zeros(port.shape, port.dtype)
-                elif not home[slot].flags.writeable:
-                    home[slot] = copied(home[slot])
-                arrays[slot] = home[slot]
-            elif slot in extras:
-                arrays[slot] = extras[slot]
-            elif slot == KEY:
-                arrays[slot] = np.array(context.key, np.int64)
-            elif slot == RATE:
-                arrays[slot] = np.array(self.rule.optimizer.lr, np.float64)
-            elif slot == POSITION:
-                arrays[slot] = np.array(self.schedule_position, np.float64)
-            elif (name := slot.removesuffix(STAND_IN)) in context.inputs:
-                arrays[slot] = context.inputs[name]
-            elif slot in self.tensors:
-                arrays[slot] = (context.resident or self.tensors).get(slot, self.tensors[slot])
-        return arrays
-
-    @property
-    def schedule_position(self) -> int:
-        return self.steps - self._schedule_start
-
-    def count_steps(self, steps: int) -> None:
-        self.steps += steps
-        self._accumulations = 0
-
-    def _step(self, query: Query, context: Context, extras: Mapping[str, Array]) -> Answer:
-        answer = self.run(query, context, extras)
-        self.count_steps(1)
+        answer: Answer = defaultdict(dict)
+        for (part, name), array in program.run(self.arrays(program, context, extras or {}), self.team).items():
+            answer[part][name] = array
         return answer
 
-    def _visible(self, context: Context) -> dict[str, Array]:
-        return {**self.tensors, **(context.resident or {}), **context.inputs}
+    def binding(self, query: Query, context: Context) -> Binding:
+        arrays = {**self.tensors, **context.resident, **context.inputs}
+        return bind(self.graph, needs_for(self.graph, query), arrays, tuple(context.inputs), context.training)
+
+    def program(self, query: Query, context: Context, cut: Cut | None = None) -> Program:
+        return program_for(self.graph, query, self.binding(query, context)._replace(cut=cut, vectors=self._vectors))
+
+    def arrays(self, program: Program, context: Context, extras: Mapping[Slot, Array]) -> dict[Slot, Array]:
+        """What to run a program on, but for its streams. Arrays that it writes are first made the model's alone."""
+        arrays = dict(extras)
+        if KEY in program.inputs:
+            arrays[KEY] = np.array(context.key, np.int64)
+        for slot, port in program.inputs.items():
+            if slot.source == "state":
+                arrays[slot] = _writable(self.descent.state, slot, port)
+            elif port.written:
+                arrays[slot] = _writable(self.tensors, slot.name, port)
+            elif slot.source == "given":
+                arrays[slot] = context.inputs[slot.name]
+            elif slot.source == "resident":
+                arrays[slot] = (context.resident if slot.name in context.resident else self.tensors)[slot.name]
+        return arrays
+
+    def _step(self, query: Query, context: Context, extras: Mapping[Slot, Array]) -> Answer:
+        answer = self.run(query, context, {**extras, **self.descent.scalars()})
+        self.descent.count(1)
+        return answer
 
     def _check_trainable(self, names: Sequence[str]) -> None:
         trainable = set(self.graph.trainable)
@@ -220,26 +209,10 @@ class Model:
                 with blaming(name):
                     raise GraphError("it is not a trainable parameter", code="not_trainable")
 
-    def _first_values(self, graph: Graph, known: Container[str]) -> dict[str, Array]:
-        values = {}
-        for name, tensor in graph.leaves.items():
-            leaf = tensor.node.op
-            if name in known:
-                continue
-            if leaf.value is not None:
-                values[name] = leaf.value
-            elif isinstance(leaf, Parameter) and leaf.init:
-                with blaming(name):
-                    values[name] = array = allocate(whole(tensor.shape), tensor.dtype)
-                    if array.size:  # keyed by name, so that adding a node changes no other's first value
-                        rng = np.random.default_rng([self.seed, stream_of(name)])
-                        with np.errstate(all="ignore"):
-                            array[...] = leaf.init.draw(array.shape, rng)
-        return values
 
-
-def _grouped(results: Mapping[ResultKey, Array]) -> Answer:
-    answer: Answer = defaultdict(dict)
-    for (part, name), array in results.items():
-        answer[part][name] = array
-    return answer
+def _writable(home: dict[Any, Array], key: object, port: Port) -> Array:
+    if key not in home:
+        home[key] = zeros(port.shape, port.dtype)
+    elif not home[key].flags.writeable:
+        home[key] = copied(home[key])
+    return home[key]

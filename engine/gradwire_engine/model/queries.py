@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.leaves import is_sparse
 from gradwire_engine.core.sizes import mismatch, shapes_differ, show
 from gradwire_engine.core.tensor import Tensor, ancestry
 from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.slots import COTANGENT
 from gradwire_engine.model.tracing import Query, Trace
 from gradwire_engine.primitives.layout import broadcast, full
-from gradwire_engine.transforms.reverse import gradients
-
-COTANGENT = ":cotangent"
+from gradwire_engine.transforms.reverse import pull_back
+from gradwire_engine.transforms.sparse import sparse_gradient
 
 
 def values_of(trace: Trace, names: Iterable[str]) -> dict[ResultKey, Tensor]:
@@ -38,6 +39,12 @@ def is_scalar(tensor: Tensor) -> bool:
     return all(size == 1 for size in tensor.shape)
 
 
+def check_scalar(graph: Graph, name: str, role: str) -> None:
+    if not is_scalar(graph[name]):
+        with blaming(name):
+            raise mismatch(f"{role} must be one number, got shape {show(graph[name].shape)}; use mean or sum")
+
+
 @dataclass(frozen=True)
 class Forward(Query):
     outputs: tuple[str, ...]
@@ -55,6 +62,8 @@ class Backward(Query):
     wrt: tuple[str, ...]
     outputs: tuple[str, ...]
     cotangent_shape: tuple[int, ...] | None
+    remembers: bool = False
+    """Whether running statistics move."""
 
     def computed(self) -> tuple[str, ...]:
         return self.of, *self.outputs
@@ -83,5 +92,12 @@ class Backward(Query):
                 )
         else:
             cotangent = broadcast(trace.slot(COTANGENT, self.cotangent_shape, y.dtype), y.shape)
-        found = gradients(y, cotangent, [trace[name] for name in self.wrt])
-        return Plan(results | {("gradients", name): g for name, g in zip(self.wrt, found, strict=True)})
+        for name, g in zip(self.wrt, pull_back([y], [cotangent], [trace[name] for name in self.wrt]), strict=True):
+            part, x = "zeros" if g is None else "gradients", trace[name]
+            if not is_sparse(trace.graph[name]):
+                results[part, name] = full(x.shape, 0, x.dtype) if g is None else g
+            elif g is None:
+                results["rows", name], results[part, name] = full((0,), 0, "int64"), x[:0]
+            else:
+                results["rows", name], results[part, name] = sparse_gradient(g)
+        return Plan(results, updates=dict(trace.remembered() if self.remembers else {}))

@@ -3,27 +3,28 @@
 import functools
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gradwire_engine.compiler.plan import Guard, Plan
 from gradwire_engine.core.errors import GraphError, NonFiniteError, blaming, quote
-from gradwire_engine.core.sizes import mismatch, show
+from gradwire_engine.core.leaves import is_sparse
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.queries import check_differentiable, is_scalar, values_of
+from gradwire_engine.model.queries import check_differentiable, check_scalar, values_of
+from gradwire_engine.model.slots import FACTOR, POSITION, RATE, Slot
 from gradwire_engine.model.tracing import Query, Trace
 from gradwire_engine.nn.optimizers import Optimizer
-from gradwire_engine.ops.arithmetic import clip, minimum, sqrt
+from gradwire_engine.ops.arithmetic import clip, maximum, minimum, sqrt
+from gradwire_engine.ops.indexing import rows_of
 from gradwire_engine.ops.reductions import sum
 from gradwire_engine.primitives.elementwise import cast
 from gradwire_engine.primitives.layout import full
 from gradwire_engine.transforms.reverse import pull_back
+from gradwire_engine.transforms.sparse import Rows, sparse_gradient
 
-RATE, POSITION, FACTOR = ":lr", ":position", ":factor"
-GRADIENT = ":gradient"  # after a parameter's name, as each entry of its optimizer state is
 NORM = ("gradient_norm", "")
 
 _HEADROOM = 1e6  # a step may cover at most one part in this many of its type's range
@@ -59,20 +60,22 @@ class Descend(Query):
 
     def check(self, graph: Graph) -> None:
         check_differentiable(graph, self.loss, ())
-        if not is_scalar(graph[self.loss]):
-            with blaming(self.loss):
-                raise mismatch(f"a loss must be one number, got shape {show(graph[self.loss].shape)}; use mean or sum")
+        check_scalar(graph, self.loss, "a loss")
 
     def plan(self, trace: Trace) -> Plan:
         plan, loss, name = Plan(values_of(trace, self.computed())), trace[self.loss], self.loss
         used = [p for p in self.rule.parameters(trace.graph) if trace.graph[p] in trace.scope.expanded]
         found = pull_back([loss], [full(loss.shape, 1, loss.dtype)], [trace[p] for p in used])
-        gradients = {p: g for p, g in zip(used, found, strict=True) if g is not None}
+        gradients = {
+            p: sparse_gradient(g) if is_sparse(trace.graph[p]) else g
+            for p, g in zip(used, found, strict=True)
+            if g is not None
+        }
         if not gradients:
             with blaming(name):
                 raise GraphError("it depends on no parameter that the optimizer moves", code="no_parameters")
-        failure = functools.partial(NonFiniteError, f"node {quote(name)}: the loss is not finite", node=name)
-        plan.guards.append(Guard(cast(loss, "float64"), failure))
+        plan.guards.append(_guard(loss, "the loss is not finite", name))
+        plan.updates |= trace.remembered()
         _add_updates(plan, trace, self.rule.optimizer, gradients)
         return plan
 
@@ -81,7 +84,8 @@ class Descend(Query):
 class Apply(Query):
     """A step along gradients that are known already."""
 
-    parameters: tuple[str, ...]
+    parameters: tuple[tuple[str, int | None], ...]
+    """Each with the number of places in its rows, if it is sparse."""
     outputs: tuple[str, ...]
     rule: Rule
 
@@ -90,57 +94,108 @@ class Apply(Query):
 
     def plan(self, trace: Trace) -> Plan:
         plan = Plan(values_of(trace, self.outputs))
-        gradients = {p: trace.slot(p + GRADIENT, trace.graph[p].shape, trace.graph[p].dtype) for p in self.parameters}
+        gradients = {name: _given_gradient(trace, name, places) for name, places in self.parameters}
         _add_updates(plan, trace, self.rule.optimizer, gradients)
         return plan
 
 
-class _State:
-    def __init__(self, plan: Plan, trace: Trace, parameter: str, rate: Tensor) -> None:
-        self._plan, self._trace, self._parameter, self.rate = plan, trace, parameter, rate
-        earlier = trace.slot(f"{parameter}:step", (), "float64")
+def _given_gradient(trace: Trace, name: str, places: int | None) -> Tensor | Rows:
+    like = trace.graph[name]
+    values = trace.slot(
+        Slot("call", name, "gradient"), like.shape if places is None else (places, *like.shape[1:]), like.dtype
+    )
+    return values if places is None else Rows(trace.slot(Slot("call", name, "rows"), (places,), "int64"), values)
+
+
+class _Update:
+    """One parameter and the optimizer's memory of it. If it is sparse, they show only the rows that have a gradient."""
+
+    def __init__(self, plan: Plan, trace: Trace, name: str, gradient: Tensor | Rows, rate: Tensor) -> None:
+        self._plan, self._trace, self._name, self.rate = plan, trace, name, rate
+        self._rows = gradient.rows if isinstance(gradient, Rows) else None
+        self.gradient = gradient.values if isinstance(gradient, Rows) else gradient
+        self.parameter = self._read(trace.resident(name))
+        earlier = trace.slot(Slot("state", name, "step"), (), "float64")
         plan.updates[earlier] = self.count = earlier + 1
 
-    def __getitem__(self, name: str) -> Tensor:
-        like = self._trace.graph[self._parameter]
-        return self._trace.slot(f"{self._parameter}:{name}", like.shape, like.dtype)
+    def __getitem__(self, part: str) -> Tensor:
+        return self._read(self._state(part))
 
-    def __setitem__(self, name: str, value: Tensor) -> None:
-        self._plan.updates[self[name]] = value
+    def __setitem__(self, part: str, value: Tensor) -> None:
+        self._write(self._state(part), value)
+
+    def move_to(self, value: Tensor) -> None:
+        self._write(self._trace.resident(self._name), value)
+
+    def _state(self, part: str) -> Tensor:
+        like = self._trace.graph[self._name]
+        return self._trace.slot(Slot("state", self._name, part), like.shape, like.dtype)
+
+    def _read(self, table: Tensor) -> Tensor:
+        if self._rows is None:
+            return table
+        if table.shape[0] == 0:
+            return full(self.gradient.shape, 0, table.dtype)
+        return rows_of(table, maximum(self._rows, 0))
+
+    def _write(self, table: Tensor, value: Tensor) -> None:
+        self._plan.updates[table] = value if self._rows is None else Rows(self._rows, value)
 
 
-def _add_updates(plan: Plan, trace: Trace, optimizer: Optimizer, gradients: Mapping[str, Tensor]) -> None:
-    squares = {name: sum(cast(g, "float64") ** 2) for name, g in gradients.items()}
-    plan.results[NORM] = norm = sqrt(functools.reduce(operator.add, squares.values()))
+def _add_updates(plan: Plan, trace: Trace, optimizer: Optimizer, gradients: Mapping[str, Tensor | Rows]) -> None:
     rate = _rate(plan, trace, optimizer)
-    for name, square in squares.items():
-        failure = functools.partial(NonFiniteError, f"node {quote(name)}: its gradient is not finite", node=name)
-        plan.guards.append(Guard(square, failure))
-    plan.guards.append(_overflow_guard(optimizer, gradients, norm, rate))
-
-    states = {name: _State(plan, trace, name, rate) for name in gradients}
-    for name, g in gradients.items():
+    updates = {name: _Update(plan, trace, name, gradient, rate) for name, gradient in gradients.items()}
+    plan.results[NORM] = norm = _norm([update.gradient for update in updates.values()])
+    for name, update in updates.items():
+        g = update.gradient  # a float32's square cannot overflow a float64, so the norm's own sum will do
+        plan.guards.append(
+            _guard(_squares(g) if g.dtype == "float32" else sum(g * 0), "its gradient is not finite", name)
+        )
+    plan.guards.append(_overflow_guard(optimizer, list(updates.values()), norm, rate))
+    for update in updates.values():
+        g = update.gradient
         if optimizer.clip_norm:
             g = g * cast(minimum(optimizer.clip_norm / (norm + 1e-6), 1), g.dtype)
         if optimizer.clip_value:
             g = clip(g, min=-optimizer.clip_value, max=optimizer.clip_value)
-        plan.updates[trace.resident(name)] = optimizer.moved(trace.resident(name), g, states[name])
+        update.move_to(optimizer.moved(update.parameter, g, update))
+
+
+def _squares(x: Tensor) -> Tensor:
+    return sum(cast(x, "float64") ** 2)
+
+
+def _norm(tensors: Sequence[Tensor]) -> Tensor:
+    return sqrt(functools.reduce(operator.add, map(_squares, tensors)))
+
+
+def _guard(value: Tensor, reason: str, node: str | None = None) -> Guard:
+    detail = reason if node is None else f"node {quote(node)}: {reason}"
+    return Guard(cast(value, "float64"), functools.partial(NonFiniteError, detail, node=node))
 
 
 def _rate(plan: Plan, trace: Trace, optimizer: Optimizer) -> Tensor:
-    lr, position, previous_factor = (trace.slot(name, (), "float64") for name in (RATE, POSITION, FACTOR))
+    lr, position, previous_factor = (trace.slot(slot, (), "float64") for slot in (RATE, POSITION, FACTOR))
     if optimizer.schedule is None:
         return lr
     trace.scope.float_type = "float64"  # the caller's nodes are all expanded by now
     rate, factor = optimizer.schedule.rate(lr, position, previous_factor)
+    plan.guards.append(_guard(sqrt(rate), "the schedule gives a rate that is negative or not finite"))
     if factor is not None:
         plan.updates[previous_factor] = factor
     return rate
 
 
-def _overflow_guard(optimizer: Optimizer, gradients: Mapping[str, Tensor], norm: Tensor, rate: Tensor) -> Guard:
-    """Finite gradients can still carry a parameter past its type's range."""
-    largest = min(float(np.finfo(g.dtype).max) for g in gradients.values())
-    reach = minimum(norm, optimizer.clip_value or optimizer.clip_norm or np.inf) * rate
-    failure = functools.partial(NonFiniteError, "the learning rate times the gradient is not finite, or nearly so")
-    return Guard(reach * (sys.float_info.max / largest * _HEADROOM), failure)
+def _overflow_guard(optimizer: Optimizer, updates: Sequence[_Update], norm: Tensor, rate: Tensor) -> Guard:
+    """Finite gradients can still overflow a parameter or its state. A bound on the step costs no second pass."""
+    largest = min(float(np.finfo(update.gradient.dtype).max) for update in updates)
+    bound = minimum(norm, optimizer.clip_value or optimizer.clip_norm or np.inf) + optimizer.l1
+    if optimizer.clip_norm:
+        bound = bound + norm * 0
+    if optimizer.weight_decay:
+        bound = bound + optimizer.weight_decay * _norm([update.parameter for update in updates])
+    reach = maximum(bound * bound, rate) if optimizer.squares_gradients else bound * rate
+    return _guard(
+        reach * (sys.float_info.max / largest) * _HEADROOM,
+        "the gradient or the rate is so large that the step would overflow",
+    )

@@ -1,13 +1,13 @@
 """Optimizers, with the arguments, defaults and arithmetic of `torch.optim`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Protocol, Self, TypeAlias
+from typing import Annotated, ClassVar, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, FiniteFloat, model_validator
 
 from gradwire_engine.core.tensor import Tensor
-from gradwire_engine.core.validation import Record
+from gradwire_engine.core.validation import Settings
 from gradwire_engine.nn.schedules import AnySchedule
 from gradwire_engine.ops.arithmetic import maximum, sign, sqrt
 from gradwire_engine.ops.logic import where
@@ -31,7 +31,9 @@ class State(Protocol):
     def __setitem__(self, name: str, value: Tensor) -> None: ...
 
 
-class Optimizer(Record):
+class Optimizer(Settings):
+    squares_gradients: ClassVar[bool] = True
+
     kind: str
     lr: Amount = 1e-3
     weight_decay: Amount = 0.0
@@ -42,7 +44,7 @@ class Optimizer(Record):
     clip_norm: Limit | None = None
     """Scales the gradients down together to at most this norm, before `clip_value` applies."""
     maximize: bool = False
-    parameters: Sequence[str] | None = None
+    parameters: Annotated[Sequence[str], Field(min_length=1)] | None = None
     """The parameters to move. Default: all that are not frozen."""
     schedule: AnySchedule | None = None
 
@@ -60,9 +62,14 @@ class Optimizer(Record):
         raise NotImplementedError
 
 
+def _floor(eps: float, like: Tensor) -> float:
+    """At least the smallest normal number, so that an `eps` of 0 does not divide 0 by 0."""
+    return max(eps, float(np.finfo(like.dtype).tiny))
+
+
 def _remember(state: State, name: str, value: Tensor) -> Tensor:
     """Keep a decaying value. It ends at 0, not among the subnormals, which some processors are very slow at."""
-    state[name] = kept = where(abs(value) < float(np.finfo(value.dtype).tiny), 0, value)
+    state[name] = kept = where(abs(value) < _floor(0, value), 0, value)
     return kept
 
 
@@ -72,6 +79,8 @@ def _average(state: State, name: str, value: Tensor, decay: float) -> Tensor:
 
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum."""
+
+    squares_gradients: ClassVar[bool] = False
 
     kind: Literal["sgd"] = "sgd"
     momentum: Amount = 0.0
@@ -104,7 +113,7 @@ class _Adam(Optimizer):
             state["max_exp_avg_sq"] = square = maximum(state["max_exp_avg_sq"], square)
         rate = cast(state.rate / (1 - first**state.count), g.dtype)
         unbias = cast(1 / sqrt(1 - second**state.count), g.dtype)
-        return rate * mean / (sqrt(square) * unbias + self.eps)
+        return rate * mean / (sqrt(square) * unbias + _floor(self.eps, g))
 
 
 class Adam(_Adam):
@@ -135,7 +144,7 @@ class Adagrad(Optimizer):
     def _step(self, g: Tensor, state: State) -> Tensor:
         state["sum"] = total = state["sum"] + g * g
         rate = cast(state.rate / (1 + (state.count - 1) * self.lr_decay), g.dtype)
-        return rate * g / (sqrt(total + self.initial_accumulator_value) + self.eps)
+        return rate * g / (sqrt(total + self.initial_accumulator_value) + _floor(self.eps, g))
 
 
 class RMSprop(Optimizer):
@@ -152,7 +161,7 @@ class RMSprop(Optimizer):
         square = _average(state, "square_avg", g * g, self.alpha)
         if self.centered:  # rounding can leave a steady gradient's variance just below 0
             square = maximum(square - _average(state, "grad_avg", g, self.alpha) ** 2, 0)
-        step = g / (sqrt(square) + self.eps)
+        step = g / (sqrt(square) + _floor(self.eps, g))
         if self.momentum:
             step = _remember(state, "momentum_buffer", self.momentum * state["momentum_buffer"] + step)
         return cast(state.rate, g.dtype) * step

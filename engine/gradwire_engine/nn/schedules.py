@@ -10,7 +10,7 @@ from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.leaves import Input
 from gradwire_engine.core.scope import Scope, entering
 from gradwire_engine.core.tensor import Tensor
-from gradwire_engine.core.validation import Record
+from gradwire_engine.core.validation import Settings
 from gradwire_engine.formulas.parser import Formula
 from gradwire_engine.ops.logic import where
 from gradwire_engine.ops.transcendental import cos
@@ -20,7 +20,7 @@ from gradwire_engine.transforms.expansion import expand
 Factor: TypeAlias = Annotated[FiniteFloat, Field(ge=0)]
 
 
-class Schedule(Record):
+class Schedule(Settings):
     kind: str
 
     def rate(self, lr: Tensor, step: Tensor, previous_factor: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -83,7 +83,7 @@ def convolve(
     fits = weight.ndim == rank + 2 and not differ(channels, product([weight.shape[1], groups]))
     if not fits or differ(derived(int.__mod__, weight.shape[0], groups), 0):
         raise mismatch(
-            f"for {channels} channels in {groups} group{'s' * (groups > 1)}, the weight must be [a multiple of {groups}, "
+            f"for {channels} channels and groups={groups}, the weight must be [a multiple of {groups}, "
             f"{channels} / {groups}] and {rank} more; got {show(weight.shape)}"
         )
     outputs, kernel = weight.shape[0], weight.shape[2:]

@@ -32,10 +32,10 @@ def outer(a: Operand, b: Operand) -> Tensor:
     return a[:, None] * b
 
 
-@op("inner")
+@op()
 def vecdot(a: Operand, b: Operand, *, axis: int = -1) -> Tensor:
     """The sum of `a * b` along `axis`."""
-    a, b = numeric(a, b)
+    a, b = promote(a, b, at_least="int64")
     return sum(a * b, axis=axis)
 
 

@@ -56,7 +56,8 @@ class Loop:
 
         def step(carried: list[Tensor], slices: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
             assert scope.key is not None
-            key = concat(scope.key, stack(literal(stream_of(str(self.owner)), "int64"), slices.pop()))
+            *slices, round_number = slices
+            key = concat(scope.key, stack(literal(stream_of(str(self.owner)), "int64"), round_number))
             with entering(replace(scope, key=key)):
                 results = expand(
                     [*self.following, *self.collected], dict(zip(self.variables, carried + slices, strict=True))
@@ -74,8 +75,8 @@ def scan(
     """A loop. Gives the last carried values, and the collected ones stacked along a new first axis.
 
     `step(*carried, *slices)` builds the body, and returns the next carried values and those to collect. The slices run
-    along the first axis of `each`; with no sequence, `length` gives the number of rounds. A first value that is narrower
-    than the next, as 0 is, is widened, for which `step` is called again.
+    along the first axis of `each`; with no sequence, `length` gives the number of rounds. A first value that is
+    narrower than the next, as 0 is, is widened, for which `step` is called again.
     """
     scope = current_scope()
     initial, sequences = _tensors(carry), _tensors(each)
@@ -86,6 +87,7 @@ def scan(
         start = Node(Variable(), (), [*types, *((x.shape[1:], x.dtype) for x in sequences)])
         with entering(replace(scope, in_loop=True)):
             following, collected = map(_tensors, step(*start.outputs))
+            collected = list(map(identity, collected))  # each gets a node in the body, and so a name of its own
         if len(following) != len(initial):
             raise GraphError(f"the loop carries {len(initial)} values, but its step gives {len(following)}")
         before, types = types, [_widened(old, new) for old, new in zip(start.outputs, following, strict=False)]

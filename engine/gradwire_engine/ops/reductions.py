@@ -4,6 +4,7 @@ import builtins
 import math
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from gradwire_engine.core.dtypes import FLOATS
@@ -115,7 +116,11 @@ def vector_norm(x: Operand, *, axis: Axes = None, ord: float = 2, keepdims: bool
         return e.cast(sum(x != 0, axis=axis, keepdims=keepdims), x.dtype)
     if math.isinf(ord):
         return (max if ord > 0 else min)(abs(x), axis=axis, keepdims=keepdims)
-    return sum((x if ord % 2 == 0 else abs(x)) ** ord, axis=axis, keepdims=keepdims) ** (1 / ord)
+    # Scaled only where the powers would leave the type's range, so that ordinary norms get no more rounding.
+    largest, limit = peak(abs(x), axis), float(np.finfo(x.dtype).max) ** (0.5 / builtins.max(ord, 1))
+    scale = where(((largest > limit) | (largest < 1 / limit)) & (largest > 0) & isfinite(largest), largest, 1)
+    powers = (x / scale if ord % 2 == 0 else abs(x / scale)) ** ord
+    return _shaped(sum(powers, axis=axis, keepdims=True) ** (1 / ord) * scale, x, axis, keepdims)
 
 
 def peak(x: Tensor, axis: Axes) -> Tensor:

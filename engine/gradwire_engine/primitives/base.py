@@ -1,6 +1,6 @@
 """What a primitive is, and the two that have no inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -50,7 +50,7 @@ class Primitive:
 class Placeholder(Primitive):
     """A value that comes from outside: a program finds it under `slot`."""
 
-    slot: str
+    slot: Hashable
     shape: Shape
     dtype: DType
 

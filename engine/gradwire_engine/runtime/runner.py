@@ -27,7 +27,7 @@ HEADER = 3
 LINE = 128
 _INSTRUCTION, _BASES = 0, 8
 _FINISHED = LINE
-IN_USE = 2 * LINE
+IN_USE = 2 * LINE  # how many seats
 SEATS = 3 * LINE  # a line each: how many chunks are left, and where the seat's run ends
 
 _SPINS = 2000
@@ -73,7 +73,7 @@ def assist(board: int, seats: int, seat: int, scratch: int) -> int:
     """Help whoever leads, until the board has been quiet for a while."""
     quiet = 0
     while quiet < _SPINS + _IDLE_YIELDS or atomic_load(board + IN_USE):
-        finished = _work(board, seats, seat, scratch)
+        finished = _work(board, seats, seat, scratch) if seat < atomic_load(board + IN_USE) else 0
         if finished:
             atomic_add(board + _FINISHED, finished)
             quiet = 0

@@ -31,15 +31,16 @@ class Team:
         self._alarms: list[threading.Event] = []
 
     @contextmanager
-    def seats(self) -> Iterator[tuple[int, int]]:
+    def seats(self, most: int | None = None) -> Iterator[tuple[int, int]]:
         """The board's address and the number of threads on it, which is 1 if another caller leads."""
-        if self.size == 1 or not self._leader.acquire(blocking=False):
+        seats = min(self.size, most or self.size)
+        if seats == 1 or not self._leader.acquire(blocking=False):
             yield 0, 1
             return
         try:
-            self._board[runner.IN_USE // 8] = 1
+            self._board[runner.IN_USE // 8] = seats
             self._wake()
-            yield self._address, self.size
+            yield self._address, seats
         finally:
             self._board[runner.IN_USE // 8] = 0
             self._leader.release()

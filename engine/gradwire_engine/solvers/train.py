@@ -1,85 +1,141 @@
-"""A training run. Each slice of it is one call to the runner, however many steps it holds."""
+"""A training run. Each slice of it is one call to the runner for each worker, however many steps it holds."""
 
 import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from gradwire_engine.compiler.program import Outcome, Program
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, suggestion
+from gradwire_engine.model.binding import Cut
 from gradwire_engine.model.model import Model
-from gradwire_engine.model.stepping import POSITION, Descend
-from gradwire_engine.model.tracing import KEY, ROWS, Cut
+from gradwire_engine.model.queries import check_scalar
+from gradwire_engine.model.slots import KEY, POSITION, ROWS, Slot
+from gradwire_engine.model.stepping import Descend
 from gradwire_engine.solvers.batches import Batches
 from gradwire_engine.solvers.history import History
-from gradwire_engine.solvers.settings import Progress, Train, TrainResult
+from gradwire_engine.solvers.settings import MOST_WORKERS, Progress, Train, TrainResult
+from gradwire_engine.solvers.validation import Validator, split
 
 SLICE_SECONDS = 0.004
+
+_hogwild_workers = ThreadPoolExecutor(MOST_WORKERS, "gradwire-hogwild")
 
 
 class Training:
     def __init__(self, model: Model, settings: Train) -> None:
         self._model, self._settings = model, settings
+        for name in settings.metrics:
+            check_scalar(model.graph, name, "a metric")
         self._context = model.context(settings.inputs, settings.training is not False, settings.seed, changes=True)
-        self._query = Descend(settings.loss, (), model.rule)
-        self._batches = self._cut_into_batches()
+        self._query = Descend(settings.loss, tuple(settings.metrics), model.descent.rule)
+        self._batches, self._validator = self._divide_rows()
         cuts = [Cut(settings.over, size) for size in self._batches.sizes] if self._batches else [None]
         self._programs = {cut and cut.rows: model.program(self._query, self._context, cut) for cut in cuts}
-        self._total = settings.steps or (settings.epochs or 0) * (self._batches.per_epoch if self._batches else 1)
+        per_epoch = self._batches.per_epoch if self._batches else 1
+        self._total = settings.steps or (settings.epochs or 0) * per_epoch
+        self._check_every = (settings.held_out.every or per_epoch) if settings.held_out else self._total
+        self._workers = (settings.workers or 1) if settings.parallel == "hogwild" else 1
         self._steps, self._pace = 0, 1
         self._loss: float | None = None
-        self._history = History()
+        self._history = History(settings.metrics)
 
     @property
     def finished(self) -> bool:
-        return self._steps == self._total
+        return self._steps == self._total or (self._validator is not None and self._validator.has_lost_patience)
 
     def progress(self) -> Progress:
-        return Progress(steps=self._steps, total=self._total, loss=self._loss)
+        validation = self._validator.latest if self._validator else None
+        return Progress(steps=self._steps, total=self._total, loss=self._loss, validation=validation)
 
     def result(self) -> TrainResult:
-        return TrainResult(steps=self._steps, loss=self._loss, history=self._history.points())
+        """Once a step has been made."""
+        assert self._loss is not None
+        held_out = self._validator
+        return TrainResult(
+            steps=self._steps,
+            loss=self._loss,
+            history=self._history.points(),
+            validation=held_out.points if held_out else [],
+            best=held_out.best if held_out else None,
+            stopped_early=self.finished and self._steps < self._total,
+        )
 
     def advance(self) -> None:
         """Take about SLICE_SECONDS of steps, and at least one. A step that fails changes nothing."""
-        count = min(self._pace, self._total - self._steps)
+        count = min(self._pace, self._total - self._steps, self._check_every - self._steps % self._check_every)
         rows = self._batches.take(self._steps, count) if self._batches else None
         program = self._programs[None if rows is None else rows.shape[1]]
         count = count if rows is None else len(rows)
+        streams = self._streams(program, count) | ({} if rows is None else {ROWS: rows})
+        arrays = self._model.arrays(program, self._context, self._model.descent.scalars())
 
-        streams: dict[str, Array] = {} if rows is None else {ROWS: rows}
-        if KEY in program.inputs:
-            seed, first = self._context.key
-            streams[KEY] = np.column_stack([np.full(count, seed), first + self._steps + np.arange(count)])
-        if POSITION in program.inputs:
-            streams[POSITION] = self._model.schedule_position + np.arange(count, dtype=np.float64)
-        arrays = self._model.arrays(program, self._context, {})
         start = time.perf_counter()
-        done, results, error = program.repeat(count, arrays, streams, self._model.team)
-        self._pace = max(1, min(4 * self._pace, int(SLICE_SECONDS * count / (time.perf_counter() - start))))
-
-        self._model.count_steps(done)
-        self._steps += done
-        if done:
-            losses = results["values", self._settings.loss][:done].ravel()
-            self._loss = float(losses[-1])
-            self._history.add(losses)
-        if error:
+        outcomes = self._run(program, count, arrays, streams)
+        if count == self._pace or time.perf_counter() - start > SLICE_SECONDS:
+            self._pace = max(
+                self._workers,
+                min(4 * count, int(self._workers * SLICE_SECONDS * count / (time.perf_counter() - start))),
+            )
+        for outcome in outcomes:
+            self._record(outcome)
+        for error in filter(None, (outcome.error for outcome in outcomes)):
             error.detail = f"training stopped at step {self._steps + 1}, which changed nothing: {error.detail}"
             raise error
+        if self._validator and (self._steps % self._check_every == 0 or self._steps == self._total):
+            self._validator.check(self._steps)
+            if self.finished:
+                self._validator.restore_best()
 
-    def _cut_into_batches(self) -> Batches | None:
-        """None if each step sees all rows."""
-        settings, sizes = self._settings, self._model.sizes(self._query, self._context)
-        if settings.batch_size is None:
-            return None
+    def _streams(self, program: Program, count: int) -> dict[Slot, Array]:
+        seed, first = self._context.key
+        makers: dict[Slot, Callable[[], Array]] = {
+            KEY: lambda: np.column_stack([np.full(count, seed), first + self._steps + np.arange(count)]),
+            POSITION: lambda: self._model.descent.position + np.arange(count, dtype=np.float64),
+        }
+        return {slot: make() for slot, make in makers.items() if slot in program.inputs}
+
+    def _run(
+        self, program: Program, count: int, arrays: Mapping[Slot, Array], streams: Mapping[Slot, Array]
+    ) -> list[Outcome]:
+        workers = min(self._workers, count)
+        if self._settings.parallel == "synchronous":
+            return [program.repeat(count, arrays, streams, self._model.team, self._settings.workers)]
+
+        def work(worker: int) -> Outcome:
+            own = {slot: stream[worker::workers] for slot, stream in streams.items()}
+            return program.repeat(len(range(worker, count, workers)), arrays, own, None)
+
+        others = [_hogwild_workers.submit(work, worker) for worker in range(1, workers)]
+        return [work(0), *(other.result() for other in others)]
+
+    def _record(self, outcome: Outcome) -> None:
+        if outcome.passes:
+            names = self._settings.loss, *self._settings.metrics
+            curves = [outcome.results["values", name][: outcome.passes].ravel() for name in names]
+            self._model.descent.count(outcome.passes)
+            self._steps += outcome.passes
+            self._loss = float(curves[0][-1])
+            self._history.add(curves)
+
+    def _divide_rows(self) -> tuple[Batches | None, Validator | None]:
+        """No batches if each step sees all rows."""
+        settings, sizes = self._settings, dict(self._model.binding(self._query, self._context).sizes)
+        if settings.batch_size is None and settings.held_out is None:
+            return None, None
         if settings.over not in sizes:
             raise GraphError(
-                f"batch_size cuts inputs along the size {settings.over!r}, but no input that the loss needs has it "
+                f"rows are counted along the size {settings.over!r}, but no input that the loss needs has it "
                 f"in its shape{suggestion(settings.over, sizes)}",
                 code="unknown_size",
             )
-        if settings.batch_size >= sizes[settings.over]:
-            return None
-        return Batches(
-            np.arange(sizes[settings.over]), settings.batch_size, self._context.key if settings.shuffle else None
+        count, key = sizes[settings.over], self._context.key if settings.shuffle else None
+        if settings.held_out is None:
+            whole = (settings.batch_size or count) >= count
+            return None if whole else Batches(np.arange(count), settings.batch_size or count, key), None
+        rows, held_out = split(count, settings.held_out, self._model.seed if settings.shuffle else None)
+        return Batches(rows, settings.batch_size or count, key), Validator(
+            self._model, settings, self._context, held_out
         )

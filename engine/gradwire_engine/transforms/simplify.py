@@ -1,7 +1,11 @@
-"""Rewrites that make a graph cheaper, once all its derivatives are taken. None changes what is NaN or infinite."""
+"""Rewrites that make a graph cheaper, once all its derivatives are taken.
+
+None changes what is NaN or infinite, except that a power of 0.5 is a square root, as in NumPy.
+"""
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,20 +51,26 @@ class Simplifier:
         self._alive: list[tuple[Tensor, ...]] = []  # keys hold ids, since tensors compare element by element
 
     def rebuild(self, outputs: Sequence[Tensor]) -> None:
-        for node in ancestry(outputs):
+        nodes = ancestry(outputs)
+        uses = Counter([*outputs, *(x for node in nodes for x in node.inputs)])
+        for node in nodes:
             if node.outputs[0] in self.new or self._live.isdisjoint(node.outputs):
                 continue
             if isinstance(node.op, Scan):
                 self._scan(node, node.op)
             elif isinstance(node.op, Placeholder):
                 self.new[node.outputs[0]] = node.outputs[0]
+            elif _transposes_a_product(node) and uses[node.inputs[0]] == 1:
+                # A weight's gradient then lies as the weight does, and the update reads both in order.
+                a, b = (self(Permute(_swapped(x.ndim)), self.new[x]) for x in node.inputs[0].node.inputs)
+                self.new[node.outputs[0]] = self(MatMul(), b, a)
             else:
                 self.new.update(
                     zip(node.outputs, self.apply(node.op, *(self.new[x] for x in node.inputs)), strict=True)
                 )
 
     def _scan(self, node: Node, op: Scan) -> None:
-        """The body is rebuilt on the loop's real fixed inputs, so that it sees constants, and sheds what is invariant."""
+        """The body is rebuilt on the real fixed inputs, so that it sees constants, and sheds what is invariant."""
         new, count = self.new, len(op.carried)
         outer = {x: new[given] for x, given in zip(op.variables, node.inputs, strict=True) if x in self._live}
         carried = [k for k in range(count) if op.carried[k] in self._live]
@@ -177,10 +187,6 @@ class Simplifier:
                 return x
             case Permute(axes), Permute(earlier):
                 return self(Permute(tuple(earlier[axis] for axis in axes)), x.node.inputs[0])
-            case (Permute(axes), MatMul()) if axes == _swapped(x.ndim):
-                # A weight's gradient then lies as the weight does, and the update reads both in order.
-                a, b = (self(Permute(_swapped(factor.ndim)), factor) for factor in x.node.inputs)
-                return self(MatMul(), b, a)
         return None
 
     def _reduce(self, op: Reduce, x: Tensor, y: Tensor) -> Tensor | None:
@@ -201,6 +207,14 @@ class Simplifier:
 
 def _unbroadcast(x: Tensor) -> Tensor:
     return x.node.inputs[0] if isinstance(x.node.op, Broadcast) else x
+
+
+def _transposes_a_product(node: Node) -> bool:
+    return (
+        isinstance(node.op, Permute)
+        and isinstance(node.inputs[0].node.op, MatMul)
+        and node.op.axes == _swapped(node.inputs[0].ndim)
+    )
 
 
 def _under_transposes(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import base64
 import codecs
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from pydantic import BaseModel
 
 from gradwire_engine.core.arrays import NON_FINITE
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.errors import GraphError, quote
 from gradwire_server.protocol.problems import UnreadableError
 
 JSON, MSGPACK = "application/json", "application/msgpack"
@@ -23,7 +24,7 @@ _NON_FINITE_NAMES = {repr(number): name for name, number in NON_FINITE.items()}
 
 def is_msgpack(media_types: str) -> bool:
     """Whether a Content-Type or Accept header names MessagePack, under any of its usual names."""
-    return "msgpack" in media_types.lower()
+    return bool(re.search(r"msgpack(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", media_types, re.IGNORECASE))
 
 
 def decode(body: bytes, media_type: str) -> Any:
@@ -35,7 +36,7 @@ def decode(body: bytes, media_type: str) -> Any:
         if isinstance(error, msgpack.StackError) or "depth" in str(error):
             raise GraphError("the body nests too deeply", code="too_deep") from None
         if not isinstance(error, orjson.JSONDecodeError):
-            raise UnreadableError(f"the body is not MessagePack: {error or type(error).__name__}") from None
+            raise UnreadableError(f"the body is not MessagePack: {str(error) or type(error).__name__}") from None
         bare = error.doc.startswith(("NaN", "Inf", "-Inf", "nan", "inf"), error.pos)
         hint = '; write non-finite numbers as the strings "NaN", "Infinity" and "-Infinity"' if bare else ""
         raise UnreadableError(f"the body is not JSON: {error}{hint}") from None
@@ -61,7 +62,9 @@ def _packable(value: object) -> object:
         return _fields(value)
     if isinstance(value, np.generic):
         return value.item()
-    raise TypeError(f"cannot send {value!r}")
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    raise GraphError(f"cannot send {quote(value)}")
 
 
 def _strict(value: object, tensor: Callable[[Array], object]) -> object:

@@ -4,16 +4,18 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, RootModel, WithJsonSchema
 
+from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.dtypes import DType, FloatType
-from gradwire_engine.core.leaves import TensorData
+from gradwire_engine.core.leaves import Extent
 from gradwire_engine.core.validation import Record, Report
 from gradwire_engine.nn.optimizers import AnyOptimizer
-from gradwire_engine.solvers.settings import CallSettings, Progress, Seed, Train, TrainResult
+from gradwire_engine.solvers.settings import CallSettings, Progress, Real, Seed, Train, TrainResult
 from gradwire_server.protocol.problems import Problem
 
 # The engine checks nodes and tensors itself, since its errors can name the node.
 NodeData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Node"})]
 Tensors: TypeAlias = dict[str, TensorData]
+Gradients: TypeAlias = dict[str, Annotated[Any, WithJsonSchema({"x-schema": "Gradient"})]]
 SessionId: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$")]
 JobRequest: TypeAlias = Annotated[Train, Field(discriminator="kind")]
 JobStatus: TypeAlias = Literal["running", "done", "failed", "cancelled"]
@@ -72,13 +74,18 @@ class Assignment(Record):
     tensors: Tensors
 
 
+class Growth(Record):
+    rows: dict[str, Extent]
+    """Each table's new number of rows."""
+
+
 class Resident(Report):
     tensors: Tensors
     version: int
 
 
 class Accumulated(Report):
-    gradients: Tensors
+    gradients: Gradients
 
 
 class OptimizerChoice(RootModel[AnyOptimizer]):
@@ -121,7 +128,7 @@ class EvaluateRequest(_Gradient, GraphDocument):
 
 class StepRequest(CallSettings):
     loss: str | None = None
-    gradients: Tensors | None = None
+    gradients: Gradients | None = None
     """Step along these. With neither them nor a loss, along what has accumulated, which is then cleared."""
     outputs: list[str] = Field(default_factory=list)
 
@@ -133,20 +140,20 @@ class ForwardReply(Report):
 
 class BackwardReply(Report):
     values: Tensors
-    gradients: Tensors
+    gradients: Gradients
     version: int | None = None
     """With `accumulate`."""
 
 
 class EvaluateReply(Report):
     values: Tensors
-    gradients: Tensors | None = None
+    gradients: Gradients | None = None
 
 
 class StepReply(Report):
     values: Tensors
     """From before the update."""
-    gradient_norm: float
+    gradient_norm: Real
     """Before clipping."""
     steps: int
     version: int

@@ -11,7 +11,9 @@ from pydantic import BaseModel
 from gradwire_server.protocol.codecs import JSON, MSGPACK
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 from gradwire_server.routes.schemas import Schema, node_schemas, reference, schema_of, tensor_schemas
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, Text
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
+
+_MEDIA_TYPES = {Text: "text/*", Events: "text/event-stream"}
 
 
 @functools.cache
@@ -31,9 +33,10 @@ def document() -> Schema:
     for endpoint in ENDPOINTS:
         success: Schema = {"description": "Success"}
         for reply in endpoint.replies:
-            if issubclass(reply, BaseModel | Text):
-                forms = content(reply) if issubclass(reply, BaseModel) else {"text/*": {"schema": {"type": "string"}}}
-                success.setdefault("content", {}).update(forms)
+            if reply in _MEDIA_TYPES:
+                success.setdefault("content", {})[_MEDIA_TYPES[reply]] = {"schema": {"type": "string"}}
+            elif issubclass(reply, BaseModel):
+                success.setdefault("content", {}).update(content(reply))
         paths[endpoint.path][endpoint.method.lower()] = {
             "operationId": endpoint.handler.__name__,
             "summary": inspect.getdoc(endpoint.handler),

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel
 
-from gradwire_engine.core.arrays import NON_FINITE
+from gradwire_engine.core.arrays import NON_FINITE, SparseGradient
 from gradwire_engine.core.dtypes import DTYPES
 from gradwire_engine.graph.catalogue import Entry, entries
 from gradwire_engine.graph.declarations import MAX_NAME_LENGTH
@@ -47,6 +47,8 @@ def tensor_schemas() -> dict[str, Schema]:
     element = [{"type": "number"}, {"type": "boolean"}, {"enum": list(NON_FINITE)}]
     return {
         "Tensor": {"anyOf": [*element, reference("TensorList"), reference("PackedTensor")]},
+        "Gradient": {"anyOf": [reference("Tensor"), reference("SparseGradient")]},
+        "SparseGradient": schema_of(SparseGradient),
         "TensorList": {"type": "array", "items": {"anyOf": [*element, reference("TensorList")]}},
         "PackedTensor": closed_object(packed, list(packed), "Little-endian bytes in row-major order"),
     }

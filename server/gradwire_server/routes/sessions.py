@@ -57,6 +57,12 @@ def assign_tensors(session: Session, body: m.Assignment) -> m.Changed:
     return session.assign(body.tensors)
 
 
+@endpoint("POST", f"{SESSION}/grow")
+def grow_tables(session: Session, body: m.Growth) -> m.Changed:
+    """Add rows to tables. New rows come from `init`, and old ones keep their optimizer state."""
+    return session.grow(body.rows)
+
+
 @endpoint("GET", f"{SESSION}/gradients")
 def read_gradients(session: Session) -> m.Accumulated:
     """Read the gradients that have accumulated."""

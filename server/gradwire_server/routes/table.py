@@ -5,7 +5,7 @@ A handler's parameters say what it needs: `service`, `session`, `job`, a `body` 
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,6 +26,13 @@ class Text:
 
     content: str
     media_type: str
+
+
+@dataclass(frozen=True)
+class Events:
+    """Server-sent events: each a name and a message."""
+
+    stream: AsyncIterator[tuple[str, BaseModel]]
 
 
 class Endpoint:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeAlias
 
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.solvers.train import Training
@@ -11,19 +12,18 @@ from gradwire_server.protocol.messages import JobInfo, JobStatus
 from gradwire_server.protocol.problems import Problem
 from gradwire_server.sessions.recent import new_id
 
+Turn: TypeAlias = Callable[[], AbstractContextManager[int]]
+
 logger = logging.getLogger("gradwire")
 
 
 class Job:
-    def __init__(
-        self, kind: str, solver: Training, turn: Callable[[], AbstractContextManager[int]], version: int
-    ) -> None:
+    def __init__(self, kind: str, solver: Training, turn: Turn, version: int) -> None:
         """`turn` gives the right to change the session, and the version that the change will have."""
-        self._solver, self._turn = solver, turn
         self.info = JobInfo(id=new_id(), kind=kind, status="running", progress=solver.progress(), version=version)
         self._cancelled = False
         self._listeners: set[Callable[[], object]] = set()
-        self._thread = threading.Thread(target=self._run, name="gradwire-job", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(solver, turn), name="gradwire-job", daemon=True)
 
     @property
     def is_running(self) -> bool:
@@ -48,22 +48,23 @@ class Job:
         finally:
             self._listeners.discard(listener)
 
-    def _run(self) -> None:
+    def _run(self, solver: Training, turn: Turn) -> None:
+        """Only this thread holds the solver, so its data goes when the job ends."""
         error = None
         try:
-            while not (self._solver.finished or self._cancelled):
-                with self._turn() as version:
+            while not (solver.finished or (self._cancelled and self.info.progress.steps)):
+                with turn() as version:
                     try:
-                        self._solver.advance()
+                        solver.advance()
                     finally:
-                        self._report(progress=self._solver.progress(), version=version)
+                        self._report(progress=solver.progress(), version=version)
         except GradwireError as failure:
             error = Problem.of(failure)
         except Exception:
             logger.exception("job %s failed", self.info.id)
             error = Problem.of(GradwireError("the job hit a fault in the server; its log has more", code="internal"))
-        status: JobStatus = "failed" if error else "done" if self._solver.finished else "cancelled"
-        self._report(status=status, error=error, result=None if error else self._solver.result())
+        status: JobStatus = "failed" if error else "done" if solver.finished else "cancelled"
+        self._report(status=status, error=error, result=None if error else solver.result())
         for listener in list(self._listeners):
             listener()
 

@@ -11,7 +11,7 @@ from gradwire_engine.model.model import Context, Model
 from gradwire_engine.nn.optimizers import Optimizer
 from gradwire_engine.solvers.train import Training
 from gradwire_server.protocol import messages as m
-from gradwire_server.protocol.problems import ConflictError
+from gradwire_server.protocol.problems import ConflictError, NotFoundError
 from gradwire_server.sessions.jobs import Job
 from gradwire_server.sessions.recent import Recent, new_id
 from gradwire_server.sessions.turns import Turns
@@ -28,6 +28,7 @@ class Session:
         self._tapes = Recent[Context]("tape", KEPT_TAPES)
         self._turns = Turns()
         self._job: Job | None = None
+        self._closed = False
 
     @property
     def graph(self) -> Graph:
@@ -38,14 +39,14 @@ class Session:
         return m.SessionSummary(
             id=self.id,
             version=self.version,
-            steps=self._model.steps,
+            steps=self._model.descent.steps,
             dtype=self.graph.dtype,
             job=job.info.id if job else None,
         )
 
     def describe(self) -> m.SessionInfo:
         with self._turns.reading():
-            summary, graph, optimizer = self.summary(), self.graph, self._model.optimizer
+            summary, graph, optimizer = self.summary(), self.graph, self._model.descent.optimizer
         nodes = {
             name: m.NodeInfo(op=op, shape=reported(graph[name].shape), dtype=graph[name].dtype)
             for name, op in op_of(graph).items()
@@ -70,13 +71,18 @@ class Session:
             self._model.assign(tensors)
         return m.Changed(version=version)
 
+    def grow(self, rows: Mapping[str, int]) -> m.Changed:
+        with self._change() as version:
+            self._model.grow(rows)
+        return m.Changed(version=version)
+
     def accumulated(self) -> m.Accumulated:
         with self._turns.reading():
-            return m.Accumulated(gradients=self._model.accumulated)
+            return m.Accumulated(gradients=self._model.descent.accumulated)
 
     def clear_accumulated(self) -> m.Changed:
         with self._change() as version:
-            self._model.accumulated = {}
+            self._model.descent.accumulated = {}
         return m.Changed(version=version)
 
     def set_optimizer(self, optimizer: Optimizer) -> m.Changed:
@@ -96,9 +102,9 @@ class Session:
     def backward(self, request: m.BackwardRequest) -> m.BackwardReply:
         with self._change() if request.accumulate else self._turns.reading() as version:
             context = self._backward_context(request)
-            answer = self._model.backward(request.of, request.wrt, request.cotangent, request.outputs, context)
-            if request.accumulate:
-                self._model.accumulate(answer["gradients"])
+            answer = self._model.backward(
+                request.of, request.wrt, request.cotangent, request.outputs, context, request.accumulate
+            )
         return m.BackwardReply(values=answer["values"], gradients=answer["gradients"], version=version)
 
     def step(self, request: m.StepRequest) -> m.StepReply:
@@ -111,18 +117,21 @@ class Session:
             else:
                 answer = self._model.descend(request.loss, request.outputs, context)
             norm = float(answer["gradient_norm"][""])
-            return m.StepReply(values=answer["values"], gradient_norm=norm, steps=self._model.steps, version=version)
+            return m.StepReply(
+                values=answer["values"], gradient_norm=norm, steps=self._model.descent.steps, version=version
+            )
 
     def start(self, request: m.JobRequest) -> Job:
         with self._change() as version:
-            self._job = job = Job(request.kind, Training(self._model, request), self._job_turn, version)
-            self.jobs.add(job.info.id, job)
+            job = Job(request.kind, Training(self._model, request), self._job_turn, version)
             job.start()
+            self._job = job
+            self.jobs.add(job.info.id, job)
         return job
 
     def close(self) -> None:
         with self._turns.changing():  # behind any start that is under way
-            job = self._running_job()
+            self._closed, job = True, self._running_job()
         if job:
             job.cancel()
 
@@ -141,6 +150,8 @@ class Session:
     def _change(self) -> Iterator[int]:
         """A turn to change the model, and the version that it will have if the block succeeds."""
         with self._turns.changing():
+            if self._closed:
+                raise NotFoundError(f"session {quote(self.id)} was deleted", code="unknown_session")
             if job := self._running_job():
                 raise ConflictError(
                     f"job {quote(job.info.id)} is running; wait for it, or cancel it", code="job_running"

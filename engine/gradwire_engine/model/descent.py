@@ -1,0 +1,77 @@
+"""What a model remembers of its training."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gradwire_engine.core.arrays import SparseGradient
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.model.gradients import Gradient, added
+from gradwire_engine.model.initial import with_rows
+from gradwire_engine.model.slots import POSITION, RATE, Slot
+from gradwire_engine.model.stepping import Rule
+from gradwire_engine.nn.optimizers import Optimizer
+
+
+class Descent:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.state: dict[Slot, Array] = {}
+        self.accumulated: dict[str, Gradient] = {}
+        self.accumulations = 0
+        """Since the last step."""
+        self._rule: Rule | None = None
+        self._schedule_start = 0
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._rule.optimizer if self._rule else None
+
+    @property
+    def rule(self) -> Rule:
+        if self._rule is None:
+            raise GraphError(
+                'the session has no optimizer; set one first, such as {"kind": "adam"}', code="no_optimizer"
+            )
+        return self._rule
+
+    @property
+    def position(self) -> int:
+        """In the schedule."""
+        return self.steps - self._schedule_start
+
+    def scalars(self) -> dict[Slot, Array]:
+        return {RATE: np.array(self.rule.optimizer.lr, np.float64), POSITION: np.array(self.position, np.float64)}
+
+    def use(self, optimizer: Optimizer) -> None:
+        """An optimizer of the same kind keeps its state, and an unchanged schedule its position."""
+        earlier = self.optimizer
+        if earlier is None or earlier.kind != optimizer.kind:
+            self.state = {}
+        if earlier is None or (earlier.kind, earlier.schedule) != (optimizer.kind, optimizer.schedule):
+            self._schedule_start = self.steps
+        self._rule = Rule(optimizer)
+
+    def accumulate(self, gradients: Mapping[str, Gradient]) -> None:
+        so_far = self.accumulated
+        self.accumulated = so_far | {
+            name: added(so_far[name], g) if name in so_far else g for name, g in gradients.items()
+        }
+        self.accumulations += 1
+
+    def count(self, steps: int) -> None:
+        self.steps += steps
+        self.accumulations = 0
+
+    def grow(self, rows: Mapping[str, int]) -> None:
+        """New rows start with no memory and no gradient."""
+        state = {slot: with_rows(x, rows[slot.name]) for slot, x in self.state.items() if slot.name in rows and x.ndim}
+        gradients = {name: _longer(g, rows[name]) for name, g in self.accumulated.items() if name in rows}
+        self.state, self.accumulated = self.state | state, self.accumulated | gradients
+
+
+def _longer(gradient: Gradient, rows: int) -> Gradient:
+    if isinstance(gradient, SparseGradient):
+        return gradient.model_copy(update={"shape": (rows, *gradient.shape[1:])})
+    return with_rows(gradient, rows)

@@ -1,0 +1,51 @@
+"""Gradients as callers hold them: an array, or some rows of a sparse parameter."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from gradwire_engine.core.arrays import SparseGradient, read_array
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.leaves import is_sparse
+from gradwire_engine.core.sizes import mismatch, show, whole
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.binding import read_leaves
+
+Gradient: TypeAlias = Array | SparseGradient
+
+
+def in_order(shape: tuple[int, ...], rows: Array, values: Array) -> SparseGradient:
+    """With each row once, ascending. A row of -1 is an unused place."""
+    unique, places = np.unique(rows[rows >= 0], return_inverse=True)
+    sums = np.zeros((len(unique), *shape[1:]), values.dtype)
+    with np.errstate(all="ignore"):
+        np.add.at(sums, places, values[rows >= 0])
+    return SparseGradient(shape=shape, rows=unique, values=sums)
+
+
+def added(a: Gradient, b: Gradient) -> Gradient:
+    if isinstance(a, SparseGradient) and isinstance(b, SparseGradient):
+        return in_order(max(a.shape, b.shape), np.concatenate([a.rows, b.rows]), np.concatenate([a.values, b.values]))
+    with np.errstate(all="ignore"):
+        return np.asarray(np.add(a, b))
+
+
+def read_gradient(graph: Graph, name: str, value: object) -> Gradient:
+    shape = whole(graph[name].shape)
+    if not (isinstance(value, Mapping) and "rows" in value):
+        array = read_leaves(graph, {name: value})[name]
+        return in_order(shape, np.arange(len(array)), array) if is_sparse(graph[name]) else array
+    with blaming(name):
+        given = SparseGradient.read(value)
+        rows, values = read_array(given.rows, "int64"), read_array(given.values, graph[name].dtype)
+        if not shape or given.shape != shape or rows.ndim != 1 or values.shape != (len(rows), *shape[1:]):
+            raise mismatch(
+                f"expected shape {show(shape)}, a vector of rows, and values for each; "
+                f"got {quote(list(given.shape))}, rows {show(rows.shape)} and values {show(values.shape)}"
+            )
+        for row in rows[(rows < 0) | (rows >= shape[0])]:
+            raise GraphError(f"row {row} is out of range: expected 0 to {shape[0] - 1}", code="index_out_of_range")
+    gradient = in_order(shape, rows, values)
+    return gradient if is_sparse(graph[name]) else np.asarray(gradient)

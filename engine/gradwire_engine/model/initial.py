@@ -1,0 +1,52 @@
+"""Parameters' first values, and those of a table's new rows."""
+
+from collections.abc import Container
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, blaming
+from gradwire_engine.core.initializers import Initializer
+from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.memory import allocate, zeros
+from gradwire_engine.core.sizes import whole
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.primitives.random import stream_of
+
+
+def first_values(graph: Graph, seed: int, known: Container[str] = ()) -> dict[str, Array]:
+    values = {name: value for name, value in graph.values.items() if name not in known}
+    for name, tensor in graph.leaves.items():
+        if name not in known and name not in values and isinstance(leaf := tensor.node.op, Parameter):
+            with blaming(name):
+                values[name] = allocate(whole(tensor.shape), tensor.dtype)
+            _draw(values[name], 0, leaf.init, seed, name)
+    return values
+
+
+def grown(graph: Graph, name: str, table: Array | None, rows: int, seed: int) -> Array:
+    """A parameter with more rows. They come from its `init`, or are zeros if it has none."""
+    leaf = graph[name].node.op
+    with blaming(name):
+        if not isinstance(leaf, Parameter) or table is None or not table.ndim:
+            raise GraphError("only a parameter with rows can grow")
+        if rows < len(table):
+            raise GraphError(f"it has {len(table)} rows and cannot shrink to {rows}")
+        result = with_rows(table, rows)
+    _draw(result, len(table), leaf.init, seed, name)
+    return result
+
+
+def with_rows(array: Array, rows: int) -> Array:
+    result = zeros((rows, *array.shape[1:]), array.dtype.name)  # type: ignore[arg-type]
+    result[: len(array)] = array
+    return result
+
+
+def _draw(array: Array, first_row: int, init: Initializer | None, seed: int, name: str) -> None:
+    if init and array.size:  # keyed by name, so that adding a node changes no other's first value
+        new = np.s_[first_row:] if first_row else ...
+        with np.errstate(all="ignore"):
+            array[new] = np.asarray(init.draw(array.shape, np.random.default_rng([seed, stream_of(name), first_row])))[
+                new
+            ]

@@ -1,0 +1,114 @@
+import re
+
+import numpy as np
+import pytest
+
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.queries import Backward
+from gradwire_engine.nn.optimizers import SGD
+from support.graphs import assert_close, formulas, model_of, node
+
+BODIES = [
+    ("tanh(h @ w + x)", "h"),
+    ("h * sin(w[0]) + x * c", "c + h"),
+    ("c", "h + x @ w.T"),
+    ("x", "w[1] * w[2]"),
+    ("h + w[[0, 2, 0]] @ c", "c * sum(x)"),
+    ("(h[:, None] * x[None] @ w @ w)[0]", "stop_gradient(h) + c / 2"),
+]
+
+
+@pytest.mark.parametrize("length", [1, 2, 7])
+@pytest.mark.parametrize(("next_h", "next_c"), BODIES)
+def test_a_loop_equals_its_unrolled_self(next_h, next_c, length, rng):
+    values = {
+        name: rng.standard_normal(shape) for name, shape in {"h0": 3, "c0": 3, "w": (3, 3), "xs": (length, 3)}.items()
+    }
+    body = formulas(h2=next_h, c2=next_c)
+    loop = node(
+        "loop",
+        "scan",
+        carry={"h": "h0", "c": "c0"},
+        each={"x": "xs"},
+        body=body,
+        next={"h": "h2", "c": "c2"},
+        collect=["h2", "x"],
+    )
+    looped = model_of("sum(sin(loop.h2 * loop.x)) + loop.h @ loop.c", values, nodes=[loop])
+
+    def at(step, expr):
+        return re.sub(r"\b([hc])\b", rf"\g<1>{step}", re.sub(r"\bx\b", f"xs[{step}]", expr))
+
+    rounds = {f"{name}{k + 1}": at(k, expr) for k in range(length) for name, expr in (("h", next_h), ("c", next_c))}
+    stacked = ", ".join(f"h{k + 1}" for k in range(length))
+    unrolled = model_of(f"sum(sin([{stacked}] * xs)) + h{length} @ c{length}", values, nodes=formulas(**rounds))
+    actual, expected = (model.backward("y", None, None, (), Context()) for model in (looped, unrolled))
+    assert_close(actual["values"]["y"], expected["values"]["y"], 1e-10)
+    for name in values:
+        assert_close(actual["gradients"][name], expected["gradients"][name], 1e-10)
+
+
+def powers(length):
+    loop = node("loop", "scan", carry={"p": 1}, length=length, body=formulas(q="p * x"), next={"p": "q"})
+    return model_of("sum(loop.p)", {"x": [2, 3]}, nodes=[loop, node("t", "input", shape=["n"])])
+
+
+@pytest.mark.parametrize("length", [0, 1, 5])
+def test_the_length_may_be_a_named_size_and_a_first_value_a_number(length):
+    model = powers("n")
+    answer = model.backward("y", None, None, (), model.context({"t": np.zeros(length)}, False, 0))
+    assert answer["values"]["y"] == 2**length + 3**length
+    assert_close(answer["gradients"]["x"], length * np.array([2.0, 3.0]) ** (length - 1))
+
+
+def test_the_tape_does_not_grow_with_the_length():
+    short, long = (powers(length).program(Backward("y", ("x",), (), None), Context()) for length in (5, 500_000))
+    assert len(short.kernels) == len(long.kernels)
+
+
+def test_loops_nest():
+    inner = node(
+        "inner", "scan", carry={"s": "total"}, each={"v": "row"}, body=formulas(s2="s * k + v"), next={"s": "s2"}
+    )
+    outer = node("outer", "scan", carry={"total": 0}, each={"row": "m"}, body=[inner], next={"total": "inner.s"})
+    answer = model_of("outer.total", {"m": [[1, 2], [3, 4]], "k": 10}, nodes=[outer]).backward(
+        "y", None, None, (), Context()
+    )
+    assert (answer["values"]["y"], answer["gradients"]["k"]) == (1234, 343)
+    assert answer["gradients"]["m"].tolist() == [[1000, 100], [10, 1]]
+
+
+def test_a_body_declares_parameters_for_the_whole_graph_and_draws_in_each_round():
+    body = [node("fc", "Linear", "h", out_features=2), node("noise", "random_normal")]
+    loop = node("loop", "scan", carry={"h": "x"}, length=50, body=body, next={"h": "fc"}, collect=["noise"])
+    model = Model(Graph([node("again", "Linear", "x", share="fc"), loop, node("x", "input", value=[1, 2])]))
+    assert model.graph.trainable == ("fc.weight", "fc.bias")
+    assert len(set(model.forward(["loop.noise"], Context())["values"]["loop.noise"])) == 50
+
+
+def test_an_index_that_fails_in_a_late_round_changes_nothing():
+    loop = node("loop", "scan", carry={"s": 0}, each={"i": "ids"}, body=formulas(t="s + w[i]"), next={"s": "t"})
+    model = model_of("loop.s", {"w": [1, 2], "ids": np.array([0, 1, 2])}, nodes=[loop])
+    model.set_optimizer(SGD(lr=1))
+    with pytest.raises(GraphError, match="index 2 is out of range"):
+        model.descend("y", (), Context())
+    assert model.read()["w"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"next": {}}, "next must say what the carry 'h' becomes"),
+        ({"next": {"h": "nwe"}}, "did you mean 'new'"),
+        ({"length": None}, "a sequence in each, or a length"),
+        ({"each": {"v": "x"}}, "must agree, got [3, 2]"),
+        ({"body": formulas(new="concat(h, h)")}, "goes from [2] to [4]"),
+        ({"colect": []}, "did you mean 'collect'"),
+    ],
+)
+def test_a_wrong_loop_is_explained(changes, words):
+    loop = node("loop", "scan", carry={"h": "x"}, length=3, body=formulas(new="2 * h"), next={"h": "new"})
+    with pytest.raises(GraphError, match=re.escape(words)):
+        Graph([node("x", "input", shape=[2]), loop | changes])

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.stepping import Descend
+from gradwire_engine.nn import optimizers
+from support.graphs import assert_close, formulas, node
+
+TABLE = np.arange(1.0, 19.0).reshape(6, 3) / 10
+LOOP = node("loop", "scan", carry={"s": 1}, each={"i": "ids"}, body=formulas(t="s * sum(table[i])"), next={"s": "t"})
+
+
+def model_with(loss, sparse, table=TABLE, ids=(4, 1, 4), **leaf):
+    leaves = [
+        node("table", "parameter", value=table, sparse=sparse, **leaf),
+        node("ids", "input", shape=["n"], value=ids, dtype="int64"),
+    ]
+    return Model(Graph([*leaves, LOOP, *formulas(y=loss)]))
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows"),
+    [
+        ("sum(embedding(ids, table)^2)", [1, 4]),
+        ("sum(table[ids] * take(table, ids - 1))", [0, 1, 3, 4]),
+        ("sum(sin(table[ids, 1:])) + sum(table[-ids, 0])", [1, 2, 4, 5]),
+        ("loop.s", [1, 4]),
+        ("sum(table[ids]) + sum(table^2)", list(range(6))),
+        ("sum(ids * 1.0)", []),
+    ],
+)
+def test_a_gradient_holds_the_rows_that_were_looked_up(loss, rows):
+    sparse, dense = (
+        model_with(loss, kind).backward("y", None, None, (), Context())["gradients"]["table"] for kind in (True, False)
+    )
+    assert sparse.rows.tolist() == rows
+    assert_close(np.asarray(sparse), dense)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optimizers.SGD(lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1, clip_value=2),
+        optimizers.Adam(lr=0.1, amsgrad=True, l1=0.1, clip_norm=1),
+        optimizers.AdamW(lr=0.1),
+        optimizers.Adagrad(lr_decay=0.1),
+        optimizers.RMSprop(centered=True, momentum=0.5),
+    ],
+    ids=lambda optimizer: optimizer.kind,
+)
+@pytest.mark.parametrize("accumulating", [False, True])
+def test_touched_rows_move_as_a_dense_table_of_them_would(optimizer, accumulating):
+    sparse, dense = (
+        model_with("sum(table[ids]^3)", True),
+        model_with("sum(table[ids]^3)", False, TABLE[[1, 4]], (1, 0, 1)),
+    )
+    for model in (sparse, dense):
+        model.set_optimizer(optimizer)
+        for _ in range(4):
+            if accumulating:
+                model.backward("y", None, 0.25, (), Context(), accumulate=True)
+                model.backward("y", None, 0.75, (), Context(), accumulate=True)
+                model.apply(None, (), Context())
+            else:
+                model.descend("y", (), Context())
+    assert_close(sparse.read()["table"][[1, 4]], dense.read()["table"])
+    assert (sparse.read()["table"][[0, 2, 3, 5]] == TABLE[[0, 2, 3, 5]]).all()
+
+
+def test_a_step_needs_no_memory_of_the_table_s_size():
+    model = model_with("sum(table[ids]^2)", True, np.ones((100_000, 3)))
+    model.set_optimizer(optimizers.Adam())
+    assert model.program(Descend("y", (), model.descent.rule), Context()).arena_size < 4096
+
+
+def test_a_table_grows_from_its_init_and_keeps_its_state():
+    model = model_with("-sum(table[ids])", True, np.zeros((1, 1)), [0], init={"kind": "constant", "val": 5})
+    model.set_optimizer(optimizers.Adagrad(lr=1, eps=0))
+    model.descend("y", (), Context())
+    model.grow({"table": 3})
+    model.descend("y", (), model.context({"ids": [0, 2]}, True, 0))
+    assert_close(model.read()["table"].ravel(), [1 + 0.5**0.5, 5, 6])
+    assert Graph([declaration.fields for declaration in model.graph.declarations])["table"].shape == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [({"table": 2}, "cannot shrink"), ({"table": 9, "ids": 9}, "only a parameter"), ({"table": 7}, "broadcast")],
+)
+def test_growth_that_does_not_fit_changes_nothing(rows, words):
+    model = model_with("sum(table * arange(stop=6)[:, None])", False)
+    with pytest.raises(GraphError, match=words):
+        model.grow(rows)
+    assert model.graph["table"].shape == model.read()["table"].shape == (6, 3)

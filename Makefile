@@ -25,6 +25,7 @@ reference: .venv/base
 benchmark: .venv/peers
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/tables.py
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

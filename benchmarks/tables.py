@@ -16,7 +16,9 @@ def step_seconds(client: gw.Client, rows: int, workers: int) -> float:
     with client.session(loss, dtype="float32") as session:
         session.set_optimizer(gw.optim.Adagrad())
         return seconds_each(
-            lambda steps: session.train(loss, steps=steps, batch_size=128, workers=workers, parallel="hogwild", progress=False)
+            lambda steps: session.train(
+                loss, steps=steps, batch_size=128, workers=workers, parallel="hogwild", progress=False
+            )
         )
 
 

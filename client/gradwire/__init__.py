@@ -48,6 +48,7 @@ from gradwire_engine.ops.arithmetic import (
     subtract,
 )
 from gradwire_engine.ops.convolution import avg_pool1d, avg_pool2d, conv1d, conv2d, conv3d, max_pool1d, max_pool2d
+from gradwire_engine.ops.derivatives import grad, hessian, jacobian, jvp, vjp
 from gradwire_engine.ops.einsum import einsum
 from gradwire_engine.ops.indexing import embedding, index_add, one_hot, slice, take, take_along_axis
 from gradwire_engine.ops.linalg import cholesky, det, inv, matmul, outer, slogdet, solve, solve_triangular, vecdot
@@ -83,6 +84,7 @@ from gradwire_engine.ops.losses import (
 )
 from gradwire_engine.ops.matrices import diag, diagonal, trace, tril, triu
 from gradwire_engine.ops.networks import dropout, layer_norm, linear, scaled_dot_product_attention
+from gradwire_engine.ops.ode import odeint
 from gradwire_engine.ops.padding import pad
 from gradwire_engine.ops.random import categorical, random_normal, random_uniform
 from gradwire_engine.ops.reductions import (
@@ -241,8 +243,10 @@ __all__ = [
     "floor",
     "floor_divide",
     "gelu",
+    "grad",
     "greater",
     "greater_equal",
+    "hessian",
     "huber_loss",
     "hypot",
     "identity",
@@ -253,6 +257,8 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jacobian",
+    "jvp",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -289,6 +295,7 @@ __all__ = [
     "nll_loss",
     "nn",
     "not_equal",
+    "odeint",
     "one_hot",
     "ones_like",
     "optim",
@@ -342,6 +349,7 @@ __all__ = [
     "var",
     "vecdot",
     "vector_norm",
+    "vjp",
     "where",
     "xlogy",
     "zeros_like",

@@ -27,7 +27,7 @@ def outgoing(name: str, value: ArrayLike) -> Array | SparseGradient:
 def _incoming(value: Any) -> Any:
     if isinstance(value, SparseGradient) or (isinstance(value, Mapping) and "rows" in value):
         parts = dict(value)
-        return SparseGradient(shape=parts["shape"], rows=_incoming(parts["rows"]), values=_incoming(parts["values"]))
+        return SparseGradient.read(parts | {key: _incoming(parts[key]) for key in ("rows", "values")})
     return parse_array(value).copy()
 
 

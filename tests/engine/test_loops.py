@@ -100,7 +100,7 @@ def test_an_index_that_fails_in_a_late_round_changes_nothing():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"next": {}}, "next must say what the carry 'h' becomes"),
+        ({"next": {}}, "next needs a node for the carry 'h'"),
         ({"next": {"h": "nwe"}}, "did you mean 'new'"),
         ({"length": None}, "a sequence in each, or a length"),
         ({"each": {"v": "x"}}, "must agree, got [3, 2]"),

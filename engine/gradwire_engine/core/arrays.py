@@ -27,10 +27,12 @@ class SparseGradient(Record):
     shape: tuple[int, ...]
     rows: TensorData
     values: TensorData
+    axis: int | None = None
+    """The one that `rows` index: given, as 1, only under `batch`, where the points come first."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         dense = np.zeros(self.shape, dtype or self.values.dtype)
-        dense[self.rows] = self.values
+        dense[(*[slice(None)] * (self.axis or 0), self.rows)] = self.values
         return dense
 
 

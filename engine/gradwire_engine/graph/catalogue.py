@@ -10,7 +10,7 @@ from gradwire_engine.core.layer import LAYERS
 from gradwire_engine.core.leaves import LEAVES
 from gradwire_engine.core.operation import ALIASES, OPERATIONS, Operation, form_of
 from gradwire_engine.core.validation import Record
-from gradwire_engine.graph.loops import Scan
+from gradwire_engine.graph.loops import Odeint, Scan
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    records: dict[str, type[Record]] = {**LEAVES, "scan": Scan}
+    records: dict[str, type[Record]] = {**LEAVES, "scan": Scan, "odeint": Odeint}
     leaves = [
         Entry(name, form_of(name, [], kind), inspect.getdoc(kind) or "", _topic(kind), kind)
         for name, kind in records.items()

@@ -1,6 +1,6 @@
 """Fits a call's arrays to a graph: which leaves it needs, and what each named size is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from gradwire_engine.core.leaves import Constant, Leaf
 from gradwire_engine.core.sizes import UNKNOWN, mismatch, shapes_differ, show
 from gradwire_engine.core.tensor import Tensor, ancestry
 from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.slots import Slot
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Binding(NamedTuple):
     sizes: tuple[tuple[str, int], ...]
     given: tuple[str, ...]
     training: bool
+    check_finite: bool = False
+    batched: frozenset[Slot] = frozenset()
+    points: int = 0
+    """The length of the batched slots' leading axis."""
     cut: Cut | None = None
     vectors: Vectors | None = None
 
@@ -50,8 +55,8 @@ def needs_of(graph: Graph, computed: Sequence[str], shaped: Sequence[str]) -> Ne
     return Needs(tuple(leaves), unused, tuple(sorted(sizes - {UNKNOWN})))
 
 
-def read_leaves(graph: Graph, values: Mapping[str, object]) -> dict[str, Array]:
-    """A caller's values for inputs and parameters, each checked by itself."""
+def read_leaves(graph: Graph, values: Mapping[str, object], batch: Container[str] = ()) -> dict[str, Array]:
+    """A caller's values for inputs and parameters, each checked by itself. Those in `batch` may hold many points."""
     arrays = {}
     for name, value in values.items():
         leaf = graph[name]
@@ -60,8 +65,9 @@ def read_leaves(graph: Graph, values: Mapping[str, object]) -> dict[str, Array]:
                 what = "a constant" if name in graph.leaves else "computed"
                 raise GraphError(f"it is {what}, and only an input or a parameter takes a value", code="not_assignable")
             arrays[name] = array = read_array(value, leaf.dtype)
-            if shapes_differ(leaf.shape, array.shape):
-                raise mismatch(f"expected shape {show(leaf.shape)}, got {show(array.shape)}")
+            expected = ("points", *leaf.shape) if name in batch and array.ndim != leaf.ndim else leaf.shape
+            if shapes_differ(expected, array.shape):
+                raise mismatch(f"expected shape {show(expected)}, got {show(array.shape)}")
     return arrays
 
 

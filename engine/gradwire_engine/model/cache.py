@@ -51,6 +51,6 @@ def program_for(graph: Graph, query: Query, binding: Binding) -> Program:
     def make() -> Program:
         trace = Trace(graph, needs_for(graph, query), binding)
         with entering(trace.scope):
-            return compile_plan(query.plan(trace), binding.vectors)
+            return compile_plan(trace.planned(query), binding.vectors)
 
     return _programs.get((graph.digest, query, binding), make)

@@ -17,12 +17,13 @@ Gradient: TypeAlias = Array | SparseGradient
 
 
 def in_order(shape: tuple[int, ...], rows: Array, values: Array) -> SparseGradient:
-    """With each row once, ascending. A row of -1 is an unused place."""
-    unique, places = np.unique(rows[rows >= 0], return_inverse=True)
-    sums = np.zeros((len(unique), *shape[1:]), values.dtype)
+    """With each row once, ascending. A row of -1 is an unused place. A batch of points shares the union of its rows."""
+    used = rows >= 0
+    unique, places = np.unique(rows[used], return_inverse=True)
+    sums = np.zeros((*rows.shape[:-1], len(unique), *shape[1:]), values.dtype)
     with np.errstate(all="ignore"):
-        np.add.at(sums, places, values[rows >= 0])
-    return SparseGradient(shape=shape, rows=unique, values=sums)
+        np.add.at(sums, (*np.nonzero(used)[:-1], places), values[used])
+    return SparseGradient(shape=rows.shape[:-1] + shape, rows=unique, values=sums, axis=rows.ndim - 1 or None)
 
 
 def added(a: Gradient, b: Gradient) -> Gradient:

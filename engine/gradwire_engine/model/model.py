@@ -4,7 +4,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.memory import copied, frozen, zeros
-from gradwire_engine.core.sizes import whole
+from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model import initial
 from gradwire_engine.model.binding import Binding, Cut, bind, read_leaves
 from gradwire_engine.model.cache import needs_for, program_for
+from gradwire_engine.model.calls import CallSettings
+from gradwire_engine.model.derivatives import Hessian, Hvp, Jacobian, Jvp, tangent_slot
 from gradwire_engine.model.descent import Descent
 from gradwire_engine.model.gradients import in_order, read_gradient
 from gradwire_engine.model.queries import Backward, Forward
@@ -41,6 +43,9 @@ class Context:
     training: bool = False
     key: tuple[int, int] = (0, 0)
     resident: Mapping[str, Array] = field(default_factory=dict)
+    check_finite: bool = False
+    batch: tuple[str, ...] = ()
+    """The names whose inputs or tangents have a leading axis of points."""
 
 
 class Model:
@@ -88,7 +93,13 @@ class Model:
     # Calls
 
     def context(
-        self, inputs: Mapping[str, object], training: bool, seed: int | None, *, changes: bool = False
+        self,
+        inputs: Mapping[str, object],
+        training: bool,
+        seed: int | None,
+        batch: Sequence[str] = (),
+        *,
+        changes: bool = False,
     ) -> Context:
         """Without a seed, a read draws afresh, and a change draws from the model's seed and its progress."""
         if seed is not None:
@@ -97,7 +108,18 @@ class Model:
             key = (self.seed + self.descent.accumulations * 0x2545F4914F6CDD1D) % 2**63, self.descent.steps
         else:
             key = secrets.randbits(63), 0
-        return Context(read_leaves(self.graph, inputs), training, key)
+        return Context(read_leaves(self.graph, inputs, batch), training, key, batch=tuple(batch))
+
+    def call_context(self, call: CallSettings, *, changes: bool = False, training: bool = False) -> Context:
+        """`training` is the mode if the call names none."""
+        if changes and call.batch:
+            raise GraphError(
+                "batch gives a result for each point, which a change cannot use; take the mean in the graph"
+            )
+        mode = training if call.training is None else call.training
+        return replace(
+            self.context(call.inputs, mode, call.seed, call.batch, changes=changes), check_finite=call.check_finite
+        )
 
     def kept(self, context: Context) -> Context:
         return replace(context, resident={name: frozen(array) for name, array in self.tensors.items()})
@@ -123,11 +145,42 @@ class Model:
         )
         found = answer["gradients"] | answer["zeros"]
         for name, rows in answer["rows"].items():
-            found[name] = in_order(whole(self.graph[name].shape), rows, found[name])
+            found[name] = in_order(self.tensors[name].shape, rows, found[name])
         if accumulate:
             names = filter(answer["gradients"].__contains__, self.graph.trainable)
             self.descent.accumulate({name: found[name] for name in names})
         return {"values": answer["values"], "gradients": {name: found[name] for name in wrt}}
+
+    def directional(
+        self,
+        kind: Literal["jvp", "hvp"],
+        of: str,
+        tangents: Mapping[str, object],
+        outputs: Sequence[str],
+        context: Context,
+    ) -> Answer:
+        extras, shapes = {}, []
+        for name, value in tangents.items():
+            like = self.graph[name]
+            with blaming(name):
+                extras[tangent_slot(name)] = array = read_array(value, like.dtype)
+            shapes.append(array.shape[self._has_points(name, array, context) :])
+        return self.run(
+            (Jvp if kind == "jvp" else Hvp)(of, tuple(tangents), tuple(outputs), tuple(shapes)), context, extras
+        )
+
+    def whole(
+        self,
+        kind: Literal["jacobian", "hessian"],
+        of: str,
+        wrt: Sequence[str] | None,
+        flat: bool,
+        outputs: Sequence[str],
+        context: Context,
+    ) -> Answer:
+        return self.run(
+            (Jacobian if kind == "jacobian" else Hessian)(of, self.variables(wrt), tuple(outputs), flat), context
+        )
 
     def descend(self, loss: str, outputs: Sequence[str], context: Context) -> Answer:
         return self._step(Descend(loss, tuple(outputs), self.descent.rule), context, {})
@@ -167,19 +220,29 @@ class Model:
             raise GraphError("the graph has no trainable parameters; name nodes in wrt", code="no_parameters")
         return self.graph.trainable if wrt is None else tuple(dict.fromkeys(wrt))
 
+    def used_parameters(self, name: str) -> tuple[str, ...]:
+        """The trainable ones that a node is computed from."""
+        used = set(needs_for(self.graph, Forward((name,))).leaves)
+        return tuple(filter(used.__contains__, self.graph.trainable))
+
     def run(self, query: Query, context: Context, extras: Mapping[Slot, Array] | None = None) -> Answer:
-        program = self.program(query, context)
+        program = program_for(self.graph, query, self.binding(query, context, extras or {}))
         answer: Answer = defaultdict(dict)
         for (part, name), array in program.run(self.arrays(program, context, extras or {}), self.team).items():
             answer[part][name] = array
         return answer
 
-    def binding(self, query: Query, context: Context) -> Binding:
-        arrays = {**self.tensors, **context.resident, **context.inputs}
-        return bind(self.graph, needs_for(self.graph, query), arrays, tuple(context.inputs), context.training)
+    def binding(self, query: Query, context: Context, extras: Mapping[Slot, Array] | None = None) -> Binding:
+        arrays, stacks = {**self.tensors, **context.resident, **context.inputs}, self._stacks(context, extras or {})
+        arrays |= {slot.name: np.broadcast_to(0, x.shape[1:]) for slot, x in stacks.items() if slot.source == "given"}
+        binding = bind(self.graph, needs_for(self.graph, query), arrays, tuple(context.inputs), context.training)
+        points = max(map(len, stacks.values()), default=0)
+        return binding._replace(
+            check_finite=context.check_finite, batched=frozenset(stacks), points=points, vectors=self._vectors
+        )
 
     def program(self, query: Query, context: Context, cut: Cut | None = None) -> Program:
-        return program_for(self.graph, query, self.binding(query, context)._replace(cut=cut, vectors=self._vectors))
+        return program_for(self.graph, query, self.binding(query, context)._replace(cut=cut))
 
     def arrays(self, program: Program, context: Context, extras: Mapping[Slot, Array]) -> dict[Slot, Array]:
         """What to run a program on, but for its streams. Arrays that it writes are first made the model's alone."""
@@ -196,6 +259,26 @@ class Model:
             elif slot.source == "resident":
                 arrays[slot] = (context.resident if slot.name in context.resident else self.tensors)[slot.name]
         return arrays
+
+    def _has_points(self, name: str, array: Array, context: Context) -> bool:
+        return name in context.batch and array.ndim == self.graph[name].ndim + 1
+
+    def _stacks(self, context: Context, extras: Mapping[Slot, Array]) -> dict[Slot, Array]:
+        """The inputs and tangents that hold a batch of points."""
+        stacks: dict[Slot, Array] = {}
+        for name in context.batch:
+            expected = show(("points", *self.graph[name].shape))
+            given = {Slot("given", name): context.inputs.get(name), tangent_slot(name): extras.get(tangent_slot(name))}
+            found = {slot: x for slot, x in given.items() if x is not None and self._has_points(name, x, context)}
+            stacks |= found
+            with blaming(name):
+                if not found:
+                    raise mismatch(
+                        f"it is in batch, so the call must bring an input or a tangent of shape {expected} for it"
+                    )
+                if len(lengths := dict.fromkeys(map(len, stacks.values()))) > 1:
+                    raise mismatch(f"all in batch must have the same number of points, got {show(list(lengths))}")
+        return stacks
 
     def _step(self, query: Query, context: Context, extras: Mapping[Slot, Array]) -> Answer:
         answer = self.run(query, context, {**extras, **self.descent.scalars()})

@@ -7,13 +7,12 @@ from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.errors import GraphError, blaming, quote
 from gradwire_engine.core.leaves import is_sparse
-from gradwire_engine.core.sizes import mismatch, shapes_differ, show
+from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.core.tensor import Tensor, ancestry
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.slots import COTANGENT
 from gradwire_engine.model.tracing import Query, Trace
-from gradwire_engine.primitives.layout import broadcast, full
-from gradwire_engine.transforms.reverse import pull_back
+from gradwire_engine.primitives.layout import full
 from gradwire_engine.transforms.sparse import sparse_gradient
 
 
@@ -57,13 +56,10 @@ class Forward(Query):
 
 
 @dataclass(frozen=True)
-class Backward(Query):
+class Derivative(Query):
     of: str
     wrt: tuple[str, ...]
     outputs: tuple[str, ...]
-    cotangent_shape: tuple[int, ...] | None
-    remembers: bool = False
-    """Whether running statistics move."""
 
     def computed(self) -> tuple[str, ...]:
         return self.of, *self.outputs
@@ -73,6 +69,19 @@ class Backward(Query):
 
     def check(self, graph: Graph) -> None:
         check_differentiable(graph, self.of, self.wrt)
+
+    def ends(self, trace: Trace) -> tuple[Tensor, list[Tensor]]:
+        return trace[self.of], [trace[name] for name in self.wrt]
+
+
+@dataclass(frozen=True)
+class Backward(Derivative):
+    cotangent_shape: tuple[int, ...] | None
+    remembers: bool = False
+    """Whether running statistics move."""
+
+    def check(self, graph: Graph) -> None:
+        super().check(graph)
         if self.cotangent_shape is None and not is_scalar(graph[self.of]):
             with blaming(self.of):
                 raise GraphError(
@@ -85,14 +94,9 @@ class Backward(Query):
         results, y = values_of(trace, self.computed()), trace[self.of]
         if self.cotangent_shape is None:
             cotangent = full(y.shape, 1, y.dtype)
-        elif self.cotangent_shape and shapes_differ(self.cotangent_shape, y.shape):
-            with blaming(self.of):
-                raise mismatch(
-                    f"its cotangent must be a number or have shape {show(y.shape)}, got {show(self.cotangent_shape)}"
-                )
         else:
-            cotangent = broadcast(trace.slot(COTANGENT, self.cotangent_shape, y.dtype), y.shape)
-        for name, g in zip(self.wrt, pull_back([y], [cotangent], [trace[name] for name in self.wrt]), strict=True):
+            cotangent = trace.companion(self.of, COTANGENT, self.cotangent_shape, "cotangent")
+        for name, g in zip(self.wrt, trace.pull_back(self.of, cotangent, self.wrt), strict=True):
             part, x = "zeros" if g is None else "gradients", trace[name]
             if not is_sparse(trace.graph[name]):
                 results[part, name] = full(x.shape, 0, x.dtype) if g is None else g

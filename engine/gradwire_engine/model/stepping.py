@@ -9,21 +9,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradwire_engine.compiler.plan import Guard, Plan
-from gradwire_engine.core.errors import GraphError, NonFiniteError, blaming, quote
+from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.core.leaves import is_sparse
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.queries import check_differentiable, check_scalar, values_of
 from gradwire_engine.model.slots import FACTOR, POSITION, RATE, Slot
 from gradwire_engine.model.tracing import Query, Trace
+from gradwire_engine.model.watch import guard
 from gradwire_engine.nn.optimizers import Optimizer
 from gradwire_engine.ops.arithmetic import clip, maximum, minimum, sqrt
 from gradwire_engine.ops.indexing import rows_of
 from gradwire_engine.ops.reductions import sum
 from gradwire_engine.primitives.elementwise import cast
 from gradwire_engine.primitives.layout import full
-from gradwire_engine.transforms.reverse import pull_back
-from gradwire_engine.transforms.sparse import Rows, sparse_gradient
+from gradwire_engine.transforms.sparse import Rows, merged, sparse_gradient
 
 NORM = ("gradient_norm", "")
 
@@ -65,16 +65,16 @@ class Descend(Query):
     def plan(self, trace: Trace) -> Plan:
         plan, loss, name = Plan(values_of(trace, self.computed())), trace[self.loss], self.loss
         used = [p for p in self.rule.parameters(trace.graph) if trace.graph[p] in trace.scope.expanded]
-        found = pull_back([loss], [full(loss.shape, 1, loss.dtype)], [trace[p] for p in used])
+        found = trace.pull_back(name, full(loss.shape, 1, loss.dtype), used)
         gradients = {
-            p: sparse_gradient(g) if is_sparse(trace.graph[p]) else g
+            p: merged(sparse_gradient(g)) if is_sparse(trace.graph[p]) else g
             for p, g in zip(used, found, strict=True)
             if g is not None
         }
         if not gradients:
             with blaming(name):
                 raise GraphError("it depends on no parameter that the optimizer moves", code="no_parameters")
-        plan.guards.append(_guard(loss, "the loss is not finite", name))
+        plan.guards.append(guard(loss, "the loss is not finite", name))
         plan.updates |= trace.remembered()
         _add_updates(plan, trace, self.rule.optimizer, gradients)
         return plan
@@ -149,7 +149,7 @@ def _add_updates(plan: Plan, trace: Trace, optimizer: Optimizer, gradients: Mapp
     for name, update in updates.items():
         g = update.gradient  # a float32's square cannot overflow a float64, so the norm's own sum will do
         plan.guards.append(
-            _guard(_squares(g) if g.dtype == "float32" else sum(g * 0), "its gradient is not finite", name)
+            guard(_squares(g) if g.dtype == "float32" else sum(g * 0), "its gradient is not finite", name)
         )
     plan.guards.append(_overflow_guard(optimizer, list(updates.values()), norm, rate))
     for update in updates.values():
@@ -169,18 +169,13 @@ def _norm(tensors: Sequence[Tensor]) -> Tensor:
     return sqrt(functools.reduce(operator.add, map(_squares, tensors)))
 
 
-def _guard(value: Tensor, reason: str, node: str | None = None) -> Guard:
-    detail = reason if node is None else f"node {quote(node)}: {reason}"
-    return Guard(cast(value, "float64"), functools.partial(NonFiniteError, detail, node=node))
-
-
 def _rate(plan: Plan, trace: Trace, optimizer: Optimizer) -> Tensor:
     lr, position, previous_factor = (trace.slot(slot, (), "float64") for slot in (RATE, POSITION, FACTOR))
     if optimizer.schedule is None:
         return lr
     trace.scope.float_type = "float64"  # the caller's nodes are all expanded by now
     rate, factor = optimizer.schedule.rate(lr, position, previous_factor)
-    plan.guards.append(_guard(sqrt(rate), "the schedule gives a rate that is negative or not finite"))
+    plan.guards.append(guard(sqrt(rate), "the schedule gives a rate that is negative or not finite"))
     if factor is not None:
         plan.updates[previous_factor] = factor
     return rate
@@ -195,7 +190,7 @@ def _overflow_guard(optimizer: Optimizer, updates: Sequence[_Update], norm: Tens
     if optimizer.weight_decay:
         bound = bound + optimizer.weight_decay * _norm([update.parameter for update in updates])
     reach = maximum(bound * bound, rate) if optimizer.squares_gradients else bound * rate
-    return _guard(
+    return guard(
         reach * (sys.float_info.max / largest) * _HEADROOM,
         "the gradient or the rate is so large that the step would overflow",
     )

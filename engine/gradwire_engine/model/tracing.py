@@ -1,18 +1,25 @@
 """Builds one program's graph of primitives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradwire_engine.compiler.plan import Plan
+from gradwire_engine.compiler.plan import Guard, Plan
 from gradwire_engine.core.dtypes import DType
+from gradwire_engine.core.errors import blaming
 from gradwire_engine.core.scope import Scope, entering
-from gradwire_engine.core.sizes import Shape
-from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.core.sizes import Shape, mismatch, shapes_differ, show
+from gradwire_engine.core.tensor import Tensor, ancestry
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import Binding, Needs
 from gradwire_engine.model.slots import KEY, ROWS, Slot
-from gradwire_engine.ops.indexing import take
-from gradwire_engine.primitives.base import Placeholder
+from gradwire_engine.model.watch import Watch
+from gradwire_engine.ops.indexing import rows_of, take
+from gradwire_engine.ops.reductions import sum
+from gradwire_engine.primitives.base import Cotangents, Placeholder
+from gradwire_engine.primitives.layout import broadcast
+from gradwire_engine.transforms.blocks import over_points
 from gradwire_engine.transforms.expansion import expand
+from gradwire_engine.transforms.reverse import pull_back
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Trace:
     def __init__(self, graph: Graph, needs: Needs, binding: Binding) -> None:
         self.graph, self.binding = graph, binding
         self._slots: dict[Slot, Tensor] = {}
+        self._stacks: dict[Tensor, Tensor] = {}
+        self._watch = Watch()
         sizes = dict(binding.sizes) | (dict([binding.cut]) if binding.cut else {})
         self.scope = Scope("expanding", graph.dtype, binding.training, sizes=sizes, key=self.slot(KEY, (2,), "int64"))
         with entering(self.scope):
@@ -57,7 +66,41 @@ class Trace:
     def slot(self, slot: Slot, shape: Shape, dtype: DType) -> Tensor:
         if slot not in self._slots:
             self._slots[slot] = Placeholder(slot, shape, dtype)()
+            if slot in self.binding.batched:
+                self._stacks[self._slots[slot]] = Placeholder(slot, (self.binding.points, *shape), dtype)()
         return self._slots[slot]
+
+    def companion(self, name: str, slot: Slot, shape: Shape, noun: str) -> Tensor:
+        """The call's tangent or cotangent of a node."""
+        like = self[name]
+        if shape and shapes_differ(shape, like.shape):
+            with blaming(name):
+                raise mismatch(f"its {noun} must be a number or have shape {show(like.shape)}, got {show(shape)}")
+        return broadcast(self.slot(slot, shape, like.dtype), like.shape)
+
+    def pull_back(self, of: str, cotangent: Tensor, wrt: Sequence[str]) -> Cotangents:
+        watch = self._watch.share if self.binding.check_finite else None
+        return pull_back([self[of]], [cotangent], [self[name] for name in wrt], watch)
+
+    def planned(self, query: Query) -> Plan:
+        """The query's plan, with what the call asks of every query: checks for NaN, and a batch of points."""
+        if self.binding.check_finite:
+            for node in ancestry([self.graph[name] for name in query.computed()]):
+                for x in node.outputs:
+                    if x.name is not None and self.graph.tensors.get(x.name) is x:
+                        self._watch.value(x.name, self[x.name])
+        plan = query.plan(self)
+        if self.binding.check_finite:
+            self._watch.results(plan.results, query.computed())
+            plan.guards[:0] = self._watch.guards
+        return self._over_points(plan) if self.binding.batched else plan
+
+    def _over_points(self, plan: Plan) -> Plan:
+        def points(indices: Tensor | None) -> list[Tensor]:
+            return [stack if indices is None else rows_of(stack, indices) for stack in self._stacks.values()]
+
+        plan = plan.mapped(lambda tensors: over_points(tensors, list(self._stacks), self.binding.points, points))
+        return Plan(plan.results, [Guard(sum(guard.value), guard.failure) for guard in plan.guards])
 
     def resident(self, name: str) -> Tensor:
         """The session's own parameter, even if the call has a stand-in for it."""

@@ -79,14 +79,14 @@ def scan(
     narrower than the next, as 0 is, is widened, for which `step` is called again.
     """
     scope = current_scope()
-    initial, sequences = _tensors(carry), _tensors(each)
+    initial, sequences = tensors_of(carry), tensors_of(each)
     with entering(replace(scope, used_sizes=set())) as counting:
         rounds = _length(sequences, length)
     types: list[TensorType] = [(x.shape, x.dtype) for x in initial]
     for _ in range(_MOST_WIDENINGS):
         start = Node(Variable(), (), [*types, *((x.shape[1:], x.dtype) for x in sequences)])
         with entering(replace(scope, in_loop=True)):
-            following, collected = map(_tensors, step(*start.outputs))
+            following, collected = map(tensors_of, step(*start.outputs))
             collected = list(map(identity, collected))  # each gets a node in the body, and so a name of its own
         if len(following) != len(initial):
             raise GraphError(f"the loop carries {len(initial)} values, but its step gives {len(following)}")
@@ -111,7 +111,7 @@ def scan(
     return results[: len(initial)], results[len(initial) :]
 
 
-def _tensors(operands: Sequence[object]) -> list[Tensor]:
+def tensors_of(operands: Sequence[object]) -> list[Tensor]:
     if not isinstance(operands, list | tuple):
         raise GraphError("a loop's carried, sliced and collected values each come as a list", code="wrong_inputs")
     return [x if isinstance(x := as_argument(operand), Tensor) else identity(x) for operand in operands]  # type: ignore[arg-type]

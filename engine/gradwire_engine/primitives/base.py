@@ -8,10 +8,12 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import DType
 from gradwire_engine.core.errors import GraphError, LimitError
-from gradwire_engine.core.sizes import MAX_RANK, Shape, show
-from gradwire_engine.core.tensor import Node, Number, Tensor, TensorType
+from gradwire_engine.core.sizes import MAX_RANK, Shape, padded, show
+from gradwire_engine.core.tensor import OPERATORS, Node, Number, Tensor, TensorType
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
+
+Stacks: TypeAlias = Sequence[Tensor | None]
 
 _MAX_ELEMENTS = 2**48  # keeps every offset and stride far inside a 64-bit word
 
@@ -35,6 +37,13 @@ class Primitive:
         """The derivative rule of a primitive with several results, or whose inputs' cotangents share work."""
         g = given[0]
         return [self.cotangent(node, g, k) if want and g is not None else None for k, want in enumerate(wanted)]
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        """The batching rule. An input or result that is the same for every point is None.
+
+        This one serves every primitive that treats its leading axes as a batch already.
+        """
+        return self.apply(*all_stacked(node, stacks, size))
 
     def apply(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         types = self.results(*inputs)
@@ -84,6 +93,24 @@ def literal(value: Number, dtype: DType) -> Tensor:
 
 def literal_value(tensor: Tensor) -> Number | None:
     return tensor.node.op.value if isinstance(tensor.node.op, Literal) else None
+
+
+def stacked(x: Tensor, stack: Tensor | None, size: int) -> Tensor:
+    """`x` for each point of a batch, even if it is the same for all."""
+    return OPERATORS["broadcast_to"](x, shape=(size, *x.shape)) if stack is None else stack
+
+
+def all_stacked(node: Node, stacks: Stacks, size: int) -> list[Tensor]:
+    return [stacked(x, stack, size) for x, stack in zip(node.inputs, stacks, strict=True)]
+
+
+def aligned(node: Node, stacks: Stacks, size: int) -> list[Tensor]:
+    """Inputs that broadcast against each other, with the batch axis before all of the result's."""
+    rank = node.outputs[0].ndim
+    return [
+        x if stack is None else OPERATORS["reshape"](stack, shape=(size, *padded(x.shape, rank)))
+        for x, stack in zip(node.inputs, stacks, strict=True)
+    ]
 
 
 def _check_size(shape: Shape) -> None:

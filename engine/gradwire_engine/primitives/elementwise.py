@@ -8,7 +8,7 @@ from typing import TypeAlias
 from gradwire_engine.core.dtypes import FLOATS, DType
 from gradwire_engine.core.sizes import broadcast_shapes
 from gradwire_engine.core.tensor import Node, Tensor, TensorType
-from gradwire_engine.primitives.base import Primitive, literal
+from gradwire_engine.primitives.base import Primitive, Stacks, aligned, literal
 
 # The partial derivative by one input, from all inputs and then the result. A boolean one selects.
 Slope: TypeAlias = Callable[..., Tensor | float]
@@ -35,6 +35,9 @@ class Elementwise(Primitive):
             return chain(g, slope)
         zero = literal(0, g.dtype)
         return where(slope.node.inputs[0], zero, g) if slope.node.op is invert else where(slope, g, zero)
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        return [self(*aligned(node, stacks, size))]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradwire_engine.core.scope import current_scope
-from gradwire_engine.core.sizes import Size
+from gradwire_engine.core.sizes import Size, product
 from gradwire_engine.core.tensor import Node, Tensor, TensorType
-from gradwire_engine.primitives.base import Primitive
+from gradwire_engine.primitives.base import Primitive, Stacks, all_stacked
+from gradwire_engine.primitives.layout import move_axis, reshape
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Gather(Primitive):
         table, indices = node.inputs
         return Scatter(table.shape[1])(g, indices)
 
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        (table, indices), (tables, many) = node.inputs, stacks
+        if tables is None and many is not None:  # more look-ups in the one table, rather than copies of it
+            found = self(table, reshape(move_axis(many, 0, 1), (indices.shape[0], product([size, indices.shape[1]]))))
+            return [move_axis(reshape(found, (indices.shape[0], size, *node.outputs[0].shape[1:])), 1, 0)]
+        return _in_one_batch(node, stacks, size)
+
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
@@ -57,6 +65,15 @@ class Scatter(Primitive):
 
     def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
         return Gather()(g, node.inputs[1])
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        return _in_one_batch(node, stacks, size)
+
+
+def _in_one_batch(node: Node, stacks: Stacks, size: int) -> Stacks:
+    """For a primitive with just one batch axis: the new axis and that one as one."""
+    inputs = (reshape(x, (product(x.shape[:2]), *x.shape[2:])) for x in all_stacked(node, stacks, size))
+    return [reshape(node.op(*inputs), (size, *node.outputs[0].shape))]
 
 
 def checked(indices: Tensor, size: Size, *, wraps: bool, noun: str = "index") -> Tensor:

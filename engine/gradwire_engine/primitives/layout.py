@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gradwire_engine.core.dtypes import DType
 from gradwire_engine.core.sizes import Shape, Size, differ, mismatch, padded, product, replaced, show
 from gradwire_engine.core.tensor import Node, Number, Tensor, TensorType
-from gradwire_engine.primitives.base import Primitive, literal
+from gradwire_engine.primitives.base import Primitive, Stacks, aligned, all_stacked, literal
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class Reshape(Primitive):
     def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
         return reshape(g, node.inputs[0].shape)
 
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        return [reshape(all_stacked(node, stacks, size)[0], (size, *self.shape))]
+
 
 @dataclass(frozen=True)
 class Permute(Primitive):
@@ -31,6 +34,9 @@ class Permute(Primitive):
 
     def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
         return permute(g, tuple(map(self.axes.index, range(len(self.axes)))))
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        return [permute(all_stacked(node, stacks, size)[0], (0, *(axis + 1 for axis in self.axes)))]
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,9 @@ class Broadcast(Primitive):
 
     def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
         return g
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        return [broadcast(aligned(node, stacks, size)[0], (size, *self.shape))]
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,14 @@ class Window(Primitive):
     def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
         return Assemble(node.inputs[0].shape, (self,))(g)
 
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        return [self.on_each(size)(*all_stacked(node, stacks, size))]
+
+    def on_each(self, size: int) -> "Window":
+        return Window(
+            (size, *self.shape), (0, *self.start), (along(0, len(self.start) + 1), *((0, *s) for s in self.steps))
+        )
+
 
 @dataclass(frozen=True)
 class Assemble(Primitive):
@@ -78,6 +95,10 @@ class Assemble(Primitive):
 
     def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
         return self.windows[position](g)
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        windows = tuple(window.on_each(size) for window in self.windows)
+        return [Assemble((size, *self.shape), windows)(*all_stacked(node, stacks, size))]
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from gradwire_engine.core.sizes import Shape, broadcast_shapes, differ, mismatch, padded
 from gradwire_engine.core.tensor import Node, Tensor, TensorType
-from gradwire_engine.primitives.base import Primitive
+from gradwire_engine.primitives.base import Primitive, Stacks, aligned, all_stacked
 from gradwire_engine.primitives.elementwise import cast, chain
 from gradwire_engine.primitives.layout import broadcast, reshape
 
@@ -32,6 +32,9 @@ class Reduce(Primitive):
         winners = cast(x == y, x.dtype)
         return chain(g, winners / total(winners, self.axes))
 
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        return [Reduce(self.combiner, tuple(axis + 1 for axis in self.axes))(*all_stacked(node, stacks, size))]
+
 
 @dataclass(frozen=True)
 class MatMul(Primitive):
@@ -46,6 +49,12 @@ class MatMul(Primitive):
     def cotangent(self, node: Node, g: Tensor, position: int) -> Tensor:
         a, b = node.inputs
         return g @ b.mT if position == 0 else a.mT @ g
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        a, b = aligned(node, stacks, size)
+        if a.ndim == 2 and b.shape[-1] == 1:  # many products with vectors are one with a matrix
+            return [(b[..., 0] @ a.mT)[..., None]]
+        return [a @ b]
 
 
 def total(x: Tensor, axes: tuple[int, ...]) -> Tensor:

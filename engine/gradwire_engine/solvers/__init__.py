@@ -1,1 +1,1 @@
-"""Long computations on a model. Each runs in short slices, between which the model is whole."""
+"""Long computations on a model. Each changes it only in short turns, between which it is whole."""

@@ -1,28 +1,19 @@
 """What a caller can ask of a solver, and what it reports. This module loads no compiler."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias, get_args
 
-from pydantic import Field, FiniteFloat, NonNegativeInt, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeInt, WithJsonSchema, model_validator
 
 from gradwire_engine.core.arrays import NON_FINITE, TensorData
-from gradwire_engine.core.validation import Record, Report, Settings
+from gradwire_engine.core.validation import Report, Settings
+from gradwire_engine.model.calls import CallSettings
 
-Seed: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
 Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**53)]
 Fraction: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
 Real: TypeAlias = Annotated[float, WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]})]
 
 MOST_WORKERS = 64
-
-
-class CallSettings(Record):
-    inputs: dict[str, TensorData] = Field(default_factory=dict)
-    """Values for this call alone. They may stand in for parameters too."""
-    training: bool | None = None
-    """Turns on dropout and batch statistics. Default: true for step, train and accumulate, else false."""
-    seed: Seed | None = None
-    """Fixes the random draws. Default: fresh ones for a read; for a change, by the session's seed and progress."""
 
 
 class Validation(Settings):
@@ -92,6 +83,70 @@ class Train(CallSettings):
         return self
 
 
+Penalty: TypeAlias = Literal["linear", "soft_l1", "huber", "cauchy", "arctan"]
+Method: TypeAlias = Literal[
+    "L-BFGS-B",
+    "BFGS",
+    "CG",
+    "Newton-CG",
+    "TNC",
+    "SLSQP",
+    "trust-ncg",
+    "trust-krylov",
+    "trust-exact",
+    "trust-constr",
+    "dogleg",
+    "Nelder-Mead",
+    "Powell",
+    "COBYLA",
+    "COBYQA",
+]
+
+
+def _in_its_own_case(name: object) -> object:
+    return next((method for method in get_args(Method) if method.lower() == str(name).lower()), name)
+
+
+class SearchSettings(CallSettings):
+    wrt: Sequence[str] | None = None
+    """The parameters to solve for; the others stay fixed. Default: the trainable ones that the node uses."""
+    bounds: dict[str, tuple[TensorData, TensorData]] = Field(default_factory=dict)
+    """Low and high: numbers, tensors of the parameter's shape, or null. Equal bounds fix an element."""
+    max_iterations: Annotated[int, Field(ge=1, le=10**7)] = 20_000
+    tolerance: Annotated[float, Field(ge=1e-15, lt=1)] | None = None
+    """SciPy's. Default: near rounding for L-BFGS-B and least squares, else SciPy's own."""
+
+
+class Minimize(SearchSettings):
+    """Minimises a scalar node by one of SciPy's methods."""
+
+    kind: Literal["minimize"] = "minimize"
+    loss: str
+    method: Annotated[Method, BeforeValidator(_in_its_own_case)] = "L-BFGS-B"
+
+
+class Predict(Settings):
+    """A node to compute at the solution, with its confidence band."""
+
+    of: str
+    inputs: dict[str, TensorData] = Field(default_factory=dict)
+    level: Fraction = 0.95
+
+
+class LeastSquares(SearchSettings):
+    """Minimises the sum of a node's squares, and says how well that determines the parameters."""
+
+    kind: Literal["least_squares"] = "least_squares"
+    residuals: str
+    penalty: Penalty = "linear"
+    """SciPy's robust losses."""
+    penalty_scale: Annotated[FiniteFloat, Field(gt=0)] = 1.0
+    """The residual at which a robust penalty sets in."""
+    absolute_sigma: bool = False
+    """The residuals are divided by known uncertainties, so errors are not rescaled by their scatter."""
+    predict: Predict | None = None
+
+
 class LossPoint(Report):
     step: int
     loss: Real
@@ -119,3 +174,43 @@ class TrainResult(Report):
     best: LossPoint | None = None
     """With early stopping, the best check."""
     stopped_early: bool
+
+
+class SearchResult(Report):
+    parameters: dict[str, TensorData]
+    converged: bool
+    reason: str
+    iterations: int
+
+
+class MinimizeResult(SearchResult):
+    loss: Real
+
+
+class Covariance(Report):
+    names: list[str]
+    """Of the free elements, such as `k` and `w[0]`."""
+    matrix: TensorData
+
+
+class Prediction(Report):
+    value: TensorData
+    standard_error: TensorData
+    lower: TensorData
+    upper: TensorData
+    level: float
+
+
+class FitResult(SearchResult):
+    standard_errors: dict[str, TensorData]
+    covariance: Covariance
+    prediction: Prediction | None = None
+    rss: Real
+    """The plain sum of squares, whatever the penalty."""
+    dof: int
+    undetermined: list[str]
+    """Elements that the data cannot tell apart. Their standard errors are infinite."""
+    warnings: list[str]
+
+
+JobResult: TypeAlias = TrainResult | FitResult | MinimizeResult

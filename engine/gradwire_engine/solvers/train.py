@@ -14,6 +14,7 @@ from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import check_scalar
 from gradwire_engine.model.slots import KEY, POSITION, ROWS, Slot
 from gradwire_engine.model.stepping import Descend
+from gradwire_engine.solvers.base import Turn
 from gradwire_engine.solvers.batches import Batches
 from gradwire_engine.solvers.history import History
 from gradwire_engine.solvers.settings import MOST_WORKERS, Progress, Train, TrainResult
@@ -29,7 +30,7 @@ class Training:
         self._model, self._settings = model, settings
         for name in settings.metrics:
             check_scalar(model.graph, name, "a metric")
-        self._context = model.context(settings.inputs, settings.training is not False, settings.seed, changes=True)
+        self._context = model.call_context(settings, changes=True, training=True)
         self._query = Descend(settings.loss, tuple(settings.metrics), model.descent.rule)
         self._batches, self._validator = self._divide_rows()
         cuts = [Cut(settings.over, size) for size in self._batches.sizes] if self._batches else [None]
@@ -50,8 +51,13 @@ class Training:
         validation = self._validator.latest if self._validator else None
         return Progress(steps=self._steps, total=self._total, loss=self._loss, validation=validation)
 
-    def result(self) -> TrainResult:
-        """Once a step has been made."""
+    def run(self, turn: Turn, is_cancelled: Callable[[], bool]) -> tuple[TrainResult, bool]:
+        while not (self.finished or (self._steps and is_cancelled())):
+            with turn():
+                self._advance()
+        return self._result(), self.finished
+
+    def _result(self) -> TrainResult:
         assert self._loss is not None
         held_out = self._validator
         return TrainResult(
@@ -63,7 +69,7 @@ class Training:
             stopped_early=self.finished and self._steps < self._total,
         )
 
-    def advance(self) -> None:
+    def _advance(self) -> None:
         """Take about SLICE_SECONDS of steps, and at least one. A step that fails changes nothing."""
         count = min(self._pace, self._total - self._steps, self._check_every - self._steps % self._check_every)
         rows = self._batches.take(self._steps, count) if self._batches else None

@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeAlias
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.sizes import Size, product
 from gradwire_engine.core.tensor import Node, Tensor, TensorType
-from gradwire_engine.primitives.base import Cotangents, Placeholder, Primitive
+from gradwire_engine.primitives.base import Cotangents, Placeholder, Primitive, Stacks, stacked
 from gradwire_engine.primitives.indexing import Scatter
 from gradwire_engine.primitives.layout import Broadcast, Permute, Reshape, Window, full, move_axis, reshape
 from gradwire_engine.primitives.reduction import MatMul
+from gradwire_engine.transforms.batching import batched
 from gradwire_engine.transforms.reverse import or_zeros, pull_back, sum_of, terms_of
 
 StepFunction: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -82,6 +83,34 @@ class Scan(Primitive):
         result |= {x: stack_of[shares[x]] for x in self.sliced if x in shares}
         result |= {x: total.value(final_of, stack_of) for x, total in totals.items()}
         return [result.get(x) if want else None for x, want in zip(self.variables, wanted, strict=True)]
+
+    def batched(self, node: Node, stacks: Stacks, size: int) -> Stacks:
+        """Only the carries that the batch reaches, perhaps after some rounds, get its axis."""
+        outer = dict(zip(self.variables, node.inputs, strict=True))
+        given = {x: stack for x, stack in zip(self.variables, stacks, strict=True) if stack is not None}
+        inner = {x: given[x] for x in self.fixed if x in given}
+        inner |= {x: variable(stacked(x, None, size)) for x in self.carried + self.sliced if x in given}
+        while True:
+            results = batched([*self.following, *self.collected], inner, size)
+            reached = [x for x, new in zip(self.carried, results, strict=False) if new is not None and x not in inner]
+            if not reached:
+                break
+            inner |= {x: variable(stacked(x, None, size)) for x in reached}
+        carries = [
+            Carry(inner[x], stacked(outer[x], given.get(x), size), stacked(old, new, size))
+            if x in inner
+            else Carry(x, outer[x], old)
+            for x, old, new in zip(self.carried, self.following, results, strict=False)
+        ]
+        sequences = {inner.get(x, x): move_axis(given[x], 0, 1) if x in given else outer[x] for x in self.sliced}
+        collected = results[len(carries) :]
+        varying = [x for x in collected if x is not None]
+        finals, by_round = loop(
+            carries, sequences, varying, self.length, self.reverse, {x: outer[x] for x in self.fixed}
+        )
+        by_point = {x: move_axis(stack, 1, 0) for x, stack in zip(varying, by_round, strict=True)}
+        lasts = [final if x in inner else None for x, final in zip(self.carried, finals, strict=True)]
+        return [*lasts, *(None if x is None else by_point[x] for x in collected)]
 
 
 class _Total:
@@ -174,10 +203,10 @@ def loop(
     following = tuple(inside(carry.following) for carry in carries)
     # A derivative may need any value of any round, so all are on offer. Those that nothing takes are pruned.
     offered = [x for x in (*carried, *computed) if not _is_layout(x)] if differentiable else []
-    stacked = tuple(dict.fromkeys([*map(inside, collected), *offered]))
-    primitive = Scan(length, reverse, carried, tuple(sliced), tuple(fixed), following, stacked)
+    kept = tuple(dict.fromkeys([*map(inside, collected), *offered]))
+    primitive = Scan(length, reverse, carried, tuple(sliced), tuple(fixed), following, kept)
     results = primitive.apply(*(carry.initial for carry in carries), *sliced.values(), *fixed.values())
-    stack_of = dict(zip(stacked, results[len(carries) :], strict=True))
+    stack_of = dict(zip(kept, results[len(carries) :], strict=True))
     return results[: len(carries)], [stack_of[inner[x]] for x in collected]
 
 

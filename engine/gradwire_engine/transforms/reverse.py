@@ -2,18 +2,26 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradwire_engine.core.dtypes import FLOATS
-from gradwire_engine.core.tensor import Tensor, ancestry
+from gradwire_engine.core.tensor import Node, Tensor, ancestry
 from gradwire_engine.primitives.base import Cotangents
 from gradwire_engine.primitives.elementwise import add
 from gradwire_engine.primitives.layout import Assemble, Window, full
 from gradwire_engine.primitives.reduction import unbroadcast
 
 
-def pull_back(outputs: Sequence[Tensor], cotangents: Cotangents, inputs: Sequence[Tensor]) -> Cotangents:
-    """The cotangent of each of `inputs`, which may be any tensors; None where no derivative flows."""
+def pull_back(
+    outputs: Sequence[Tensor],
+    cotangents: Cotangents,
+    inputs: Sequence[Tensor],
+    watch: Callable[[Node, Tensor, Tensor], None] | None = None,
+) -> Cotangents:
+    """The cotangent of each of `inputs`, which may be any tensors; None where no derivative flows.
+
+    `watch(node, x, share)` sees each share that a node adds to an input's cotangent.
+    """
     oldest = min((x.node.serial for x in inputs), default=0)
     nodes = ancestry(outputs, stop=lambda node: node.serial < oldest)
     active = set(inputs)
@@ -37,6 +45,8 @@ def pull_back(outputs: Sequence[Tensor], cotangents: Cotangents, inputs: Sequenc
             for x, share in zip(node.inputs, node.op.cotangents(node, given, wanted), strict=True):
                 if share is not None:
                     shares[x].append(unbroadcast(share, x.shape))
+                    if watch:
+                        watch(node, x, shares[x][-1])
     return [settled(x) for x in inputs]
 
 

@@ -185,6 +185,8 @@ class Simplifier:
                 return x
             case (Permute(axes), _) if list(axes) == sorted(axes):
                 return x
+            case Window(shape=()) as element, Assemble(windows=[Window(shape=()) as only]):
+                return x.node.inputs[0] if element.start == only.start else self._number(0, x)
             case Permute(axes), Permute(earlier):
                 return self(Permute(tuple(earlier[axis] for axis in axes)), x.node.inputs[0])
         return None

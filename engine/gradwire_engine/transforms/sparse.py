@@ -17,9 +17,9 @@ class Rows(NamedTuple):
 
 
 def sparse_gradient(g: Tensor) -> Rows:
-    """Each row once. A use of the table other than a look-up counts as one of every row."""
+    """A row may stand several times. A use of the table other than a look-up counts as one of every row."""
     pieces = _pieces(g)
-    return merged(Rows(*(OPERATORS["concat"](*parts) for parts in zip(*pieces, strict=True))))
+    return Rows(*(OPERATORS["concat"](*parts) for parts in zip(*pieces, strict=True)))
 
 
 def merged(gradient: Rows) -> Rows:

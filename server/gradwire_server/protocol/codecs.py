@@ -10,7 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 import orjson
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from gradwire_engine.core.arrays import NON_FINITE
 from gradwire_engine.core.dtypes import Array
@@ -52,7 +52,8 @@ def encode_json(message: object, *, packed: bool = False) -> bytes:
 
 
 def _fields(record: BaseModel) -> dict[str, object]:
-    return {name: value for name, value in vars(record).items() if value is not None}
+    fields = vars(record.root if isinstance(record, RootModel) else record)
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _packable(value: object) -> object:

@@ -8,8 +8,9 @@ from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.dtypes import DType, FloatType
 from gradwire_engine.core.leaves import Extent
 from gradwire_engine.core.validation import Record, Report
+from gradwire_engine.model.calls import CallSettings, Seed
 from gradwire_engine.nn.optimizers import AnyOptimizer
-from gradwire_engine.solvers.settings import CallSettings, Progress, Real, Seed, Train, TrainResult
+from gradwire_engine.solvers.settings import JobResult, LeastSquares, Minimize, Progress, Real, Train
 from gradwire_server.protocol.problems import Problem
 
 # The engine checks nodes and tensors itself, since its errors can name the node.
@@ -17,7 +18,7 @@ NodeData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Node"})]
 Tensors: TypeAlias = dict[str, TensorData]
 Gradients: TypeAlias = dict[str, Annotated[Any, WithJsonSchema({"x-schema": "Gradient"})]]
 SessionId: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$")]
-JobRequest: TypeAlias = Annotated[Train, Field(discriminator="kind")]
+JobRequest: TypeAlias = Annotated[Train | Minimize | LeastSquares, Field(discriminator="kind")]
 JobStatus: TypeAlias = Literal["running", "done", "failed", "cancelled"]
 
 
@@ -99,31 +100,60 @@ class Changed(Report):
 # Calls
 
 
-class ForwardRequest(CallSettings):
+class ValuesRequest(CallSettings):
     outputs: list[str]
+
+
+class ForwardRequest(ValuesRequest):
     keep: bool = False
     """Keep a tape, for later calls to `backward`."""
 
 
-class _Gradient(CallSettings):
+class _Derivative(CallSettings):
+    of: str
+    outputs: list[str] = Field(default_factory=list)
+
+
+class CheckRequest(_Derivative):
+    wrt: Annotated[list[str], Field(min_length=1)] | None = None
+    """Any nodes; for `check`, leaves. Default: the trainable parameters."""
+
+
+class GradientRequest(_Derivative):
     wrt: list[str] | None = None
     """Any nodes. Default: the trainable parameters."""
     cotangent: TensorData = None
     """Needed unless `of` is a scalar. A number broadcasts."""
-    outputs: list[str] = Field(default_factory=list)
 
 
-class BackwardRequest(_Gradient):
-    of: str
+class BackwardRequest(GradientRequest):
     tape: str | None = None
     """Differentiate this kept forward pass, with its inputs, parameter values, mode and draws."""
     accumulate: bool = False
     """Add the parameters' gradients to the session's."""
 
 
-class EvaluateRequest(_Gradient, GraphDocument):
+class DirectionalRequest(_Derivative):
+    tangents: Annotated[Tensors, Field(min_length=1)]
+    """The direction, by node. A number broadcasts."""
+
+
+class MatrixRequest(CheckRequest):
+    flat: bool = False
+    """One `matrix`, with the elements of `wrt` in order."""
+
+
+class EvaluateRequest(CallSettings, GraphDocument):
+    """A graph, and the request of the route that `derivative` names."""
+
+    derivative: Literal["forward", "backward", "jvp", "hvp", "jacobian", "hessian", "check"] | None = None
+    """Default: `backward` if there is an `of`, else `forward`."""
     of: str | None = None
-    """The node to differentiate. Without it, only `outputs` are computed."""
+    outputs: list[str] | None = None
+    wrt: list[str] | None = None
+    cotangent: TensorData = None
+    tangents: Tensors | None = None
+    flat: bool | None = None
 
 
 class StepRequest(CallSettings):
@@ -145,9 +175,40 @@ class BackwardReply(Report):
     """With `accumulate`."""
 
 
-class EvaluateReply(Report):
+class JvpReply(Report):
     values: Tensors
-    gradients: Gradients | None = None
+    tangent: TensorData
+
+
+class HvpReply(Report):
+    values: Tensors
+    products: Tensors
+
+
+class JacobianReply(Report):
+    values: Tensors
+    jacobians: Tensors | None = None
+    """Each with the axes of `of`, then its own."""
+    matrix: TensorData = None
+
+
+class HessianReply(Report):
+    values: Tensors
+    gradients: Tensors
+    hessians: dict[str, Tensors] | None = None
+    matrix: TensorData = None
+
+
+class CheckReply(Report):
+    ok: bool
+    errors: dict[str, Real]
+    """The worst relative error against finite differences, by leaf."""
+
+
+class EvaluateReply(
+    RootModel[BackwardReply | JvpReply | HvpReply | HessianReply | JacobianReply | CheckReply | ForwardReply]
+):
+    pass
 
 
 class StepReply(Report):
@@ -173,7 +234,7 @@ class JobInfo(Report):
     progress: Progress
     version: int
     """The session's, after the job's latest step."""
-    result: TrainResult | None = None
+    result: JobResult | None = None
     error: Problem | None = None
 
 

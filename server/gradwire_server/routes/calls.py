@@ -2,13 +2,14 @@
 
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, endpoint
+from gradwire_server.sessions import reads
 from gradwire_server.sessions.service import Service
 from gradwire_server.sessions.session import Session
 
 
 @endpoint("POST", "/v1/evaluate")
 def evaluate(service: Service, body: m.EvaluateRequest) -> m.EvaluateReply:
-    """Compute values, and with `of` gradients, on a graph that comes with the call. Nothing is kept."""
+    """Compute values or any derivative on a graph that comes with the call. Nothing is kept."""
     return service.evaluate(body)
 
 
@@ -28,3 +29,33 @@ def backward(session: Session, body: m.BackwardRequest) -> m.BackwardReply:
 def step(session: Session, body: m.StepRequest) -> m.StepReply:
     """Take one step of the optimizer. If the loss or a gradient is not finite, nothing changes."""
     return session.step(body)
+
+
+@endpoint("POST", f"{SESSION}/jvp")
+def jvp(session: Session, body: m.DirectionalRequest) -> m.JvpReply:
+    """Compute how fast a node changes along a direction."""
+    return session.read(reads.jvp, body)
+
+
+@endpoint("POST", f"{SESSION}/hvp")
+def hvp(session: Session, body: m.DirectionalRequest) -> m.HvpReply:
+    """Compute a Hessian's product with a vector."""
+    return session.read(reads.hvp, body)
+
+
+@endpoint("POST", f"{SESSION}/jacobian")
+def jacobian(session: Session, body: m.MatrixRequest) -> m.JacobianReply:
+    """Compute a node's Jacobians."""
+    return session.read(reads.jacobian, body)
+
+
+@endpoint("POST", f"{SESSION}/hessian")
+def hessian(session: Session, body: m.MatrixRequest) -> m.HessianReply:
+    """Compute a scalar node's gradients and Hessian."""
+    return session.read(reads.hessian, body)
+
+
+@endpoint("POST", f"{SESSION}/check")
+def check(session: Session, body: m.CheckRequest) -> m.CheckReply:
+    """Hold gradients against finite differences."""
+    return session.read(reads.check, body)

@@ -1,4 +1,4 @@
-"""A job runs a solver on a thread of its own, a slice a turn."""
+"""A job runs a solver on a thread of its own, which changes the session only in its turns."""
 
 import logging
 import threading
@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.solvers.train import Training
-from gradwire_server.protocol.messages import JobInfo, JobStatus
+from gradwire_engine.solvers.base import Solver
+from gradwire_server.protocol.messages import JobInfo
 from gradwire_server.protocol.problems import Problem
 from gradwire_server.sessions.recent import new_id
 
@@ -18,16 +18,22 @@ logger = logging.getLogger("gradwire")
 
 
 class Job:
-    def __init__(self, kind: str, solver: Training, turn: Turn, version: int) -> None:
+    def __init__(self, kind: str, solver: Solver, turn: Turn, version: int) -> None:
         """`turn` gives the right to change the session, and the version that the change will have."""
-        self.info = JobInfo(id=new_id(), kind=kind, status="running", progress=solver.progress(), version=version)
+        self._info = JobInfo(id=new_id(), kind=kind, status="running", progress=solver.progress(), version=version)
+        self._solver: Solver | None = solver
         self._cancelled = False
         self._listeners: set[Callable[[], object]] = set()
         self._thread = threading.Thread(target=self._run, args=(solver, turn), name="gradwire-job", daemon=True)
 
     @property
+    def info(self) -> JobInfo:
+        solver, info = self._solver, self._info
+        return info.model_copy(update={"progress": solver.progress()}) if solver else info
+
+    @property
     def is_running(self) -> bool:
-        return self.info.status == "running"
+        return self._info.status == "running"
 
     def start(self) -> None:
         self._thread.start()
@@ -48,25 +54,28 @@ class Job:
         finally:
             self._listeners.discard(listener)
 
-    def _run(self, solver: Training, turn: Turn) -> None:
-        """Only this thread holds the solver, so its data goes when the job ends."""
-        error = None
+    def _run(self, solver: Solver, turn: Turn) -> None:
+        @contextmanager
+        def counted_turn() -> Iterator[None]:
+            with turn() as version:
+                self._report(version=version)
+                yield
+
+        ending: dict[str, object] = {"status": "failed"}
         try:
-            while not (solver.finished or (self._cancelled and self.info.progress.steps)):
-                with turn() as version:
-                    try:
-                        solver.advance()
-                    finally:
-                        self._report(progress=solver.progress(), version=version)
+            result, finished = solver.run(counted_turn, lambda: self._cancelled)
+            ending = {"status": "done" if finished else "cancelled", "result": result}
         except GradwireError as failure:
-            error = Problem.of(failure)
+            ending["error"] = Problem.of(failure)
         except Exception:
-            logger.exception("job %s failed", self.info.id)
-            error = Problem.of(GradwireError("the job hit a fault in the server; its log has more", code="internal"))
-        status: JobStatus = "failed" if error else "done" if solver.finished else "cancelled"
-        self._report(status=status, error=error, result=None if error else solver.result())
+            logger.exception("job %s failed", self._info.id)
+            ending["error"] = Problem.of(
+                GradwireError("the job hit a fault in the server; its log has more", code="internal")
+            )
+        self._report(progress=solver.progress(), **ending)
+        self._solver = None  # and its data with it
         for listener in list(self._listeners):
             listener()
 
     def _report(self, **changes: object) -> None:
-        self.info = self.info.model_copy(update=changes)
+        self._info = self._info.model_copy(update=changes)

@@ -8,6 +8,7 @@ from gradwire_engine.model.model import Model
 from gradwire_engine.runtime.team import Team
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.problems import ConflictError, NotFoundError
+from gradwire_server.sessions import reads
 from gradwire_server.sessions.recent import new_id
 from gradwire_server.sessions.session import Session
 
@@ -18,14 +19,18 @@ class Service:
         self._sessions: dict[str, Session] = {}
 
     def evaluate(self, request: m.EvaluateRequest) -> m.EvaluateReply:
-        model = Model(Graph(request.nodes, request.dtype), request.seed or 0, self._team)
-        context = model.context(request.inputs, bool(request.training), request.seed)
-        if request.of is not None:
-            answer = model.backward(request.of, request.wrt, request.cotangent, request.outputs, context)
-            return m.EvaluateReply(values=answer["values"], gradients=answer["gradients"])
-        if not request.outputs or request.wrt is not None or request.cotangent is not None:
+        fields = {key: value for key, value in request if key in request.model_fields_set and value is not None}
+        fields = {key: value for key, value in fields.items() if key not in ("nodes", "dtype", "derivative")}
+        if not (
+            request.derivative
+            or request.of
+            or (request.outputs and fields.keys() <= m.ValuesRequest.model_fields.keys())
+        ):
             raise GraphError("give 'of', the node to differentiate, or only 'outputs', the nodes to compute")
-        return m.EvaluateReply(values=model.forward(request.outputs, context)["values"])
+        kind, call = reads.BY_NAME[request.derivative or ("backward" if request.of else "forward")]
+        checked = kind.read(fields)
+        reply = call(Model(Graph(request.nodes, request.dtype), request.seed or 0, self._team), checked)
+        return m.EvaluateReply.model_construct(reply)  # type: ignore[arg-type]
 
     def create(self, request: m.NewSession) -> Session:
         session = Session(request.id or new_id(), Model(Graph(request.nodes, request.dtype), request.seed, self._team))

@@ -1,7 +1,9 @@
 """A model that many callers share: its version, its turns, its tapes and its job."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
 
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_engine.core.sizes import reported
@@ -9,12 +11,16 @@ from gradwire_engine.graph.export import op_of
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Context, Model
 from gradwire_engine.nn.optimizers import Optimizer
+from gradwire_engine.solvers.base import Solver
 from gradwire_engine.solvers.train import Training
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.problems import ConflictError, NotFoundError
 from gradwire_server.sessions.jobs import Job
 from gradwire_server.sessions.recent import Recent, new_id
 from gradwire_server.sessions.turns import Turns
+
+Q = TypeVar("Q")
+R = TypeVar("R")
 
 KEPT_TAPES = 64
 KEPT_JOBS = 32
@@ -90,9 +96,13 @@ class Session:
             self._model.set_optimizer(optimizer)
         return m.Changed(version=version)
 
+    def read(self, call: Callable[[Model, Q], R], request: Q) -> R:
+        with self._turns.reading():
+            return call(self._model, request)
+
     def forward(self, request: m.ForwardRequest) -> m.ForwardReply:
         with self._turns.reading():
-            context = self._model.context(request.inputs, bool(request.training), request.seed)
+            context = self._model.call_context(request)
             values = self._model.forward(request.outputs, context)["values"]
             if not request.keep:
                 return m.ForwardReply(values=values)
@@ -111,7 +121,7 @@ class Session:
         if request.loss is not None and request.gradients is not None:
             raise GraphError("give either a loss or gradients, not both")
         with self._change() as version:
-            context = self._model.context(request.inputs, request.training is not False, request.seed, changes=True)
+            context = self._model.call_context(request, changes=True, training=True)
             if request.loss is None:
                 answer = self._model.apply(request.gradients, request.outputs, context)
             else:
@@ -123,7 +133,7 @@ class Session:
 
     def start(self, request: m.JobRequest) -> Job:
         with self._change() as version:
-            job = Job(request.kind, Training(self._model, request), self._job_turn, version)
+            job = Job(request.kind, _solver(self._model, request), self._job_turn, version)
             job.start()
             self._job = job
             self.jobs.add(job.info.id, job)
@@ -137,11 +147,15 @@ class Session:
 
     def _backward_context(self, request: m.BackwardRequest) -> Context:
         if request.tape is None:
-            training = request.accumulate if request.training is None else request.training
-            return self._model.context(request.inputs, training, request.seed, changes=request.accumulate)
-        if request.inputs or request.training is not None or request.seed is not None:
-            raise GraphError("a tape fixes the inputs, the mode and the draws, so leave out inputs, training and seed")
-        return self._tapes[request.tape]
+            return self._model.call_context(request, changes=request.accumulate, training=request.accumulate)
+        if request.inputs or request.batch or request.training is not None or request.seed is not None:
+            raise GraphError(
+                "a tape fixes the inputs, the mode and the draws, so leave out inputs, batch, training and seed"
+            )
+        context = self._tapes[request.tape]
+        if request.accumulate and context.batch:
+            raise GraphError("this tape holds a batch of points, whose gradients cannot accumulate")
+        return replace(context, check_finite=request.check_finite)
 
     def _running_job(self) -> Job | None:
         return self._job if self._job and self._job.is_running else None
@@ -164,3 +178,13 @@ class Session:
         with self._turns.changing():
             self.version += 1  # even a slice that fails may have made steps
             yield self.version
+
+
+def _solver(model: Model, request: m.JobRequest) -> Solver:
+    if request.kind == "train":
+        return Training(model, request)
+    from gradwire_engine.solvers import least_squares, minimize  # SciPy's solvers would add a third to start-up
+
+    return (
+        minimize.Minimization(model, request) if request.kind == "minimize" else least_squares.Fitting(model, request)
+    )

@@ -1,0 +1,24 @@
+"""What every computing call takes. This module loads no compiler."""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+
+from gradwire_engine.core.arrays import TensorData
+from gradwire_engine.core.validation import Record
+
+Seed: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class CallSettings(Record):
+    inputs: dict[str, TensorData] = Field(default_factory=dict)
+    """Values for this call alone. They may stand in for parameters too."""
+    training: bool | None = None
+    """Turns on dropout and batch statistics. Default: true for step, train and accumulate, else false."""
+    seed: Seed | None = None
+    """Fixes the random draws. Default: fresh ones for a read; for a change, by the session's seed and progress."""
+    batch: Sequence[str] = ()
+    """These inputs or tangents carry one more leading axis, and so does every result."""
+    check_finite: bool = False
+    """Fail at the first node whose value, or the gradient through which, is not finite."""

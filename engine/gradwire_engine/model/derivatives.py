@@ -1,0 +1,88 @@
+"""The derivative calls beyond `backward`."""
+
+from dataclasses import dataclass
+
+from gradwire_engine.compiler.plan import Plan
+from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.queries import Derivative, check_scalar, values_of
+from gradwire_engine.model.slots import Slot
+from gradwire_engine.model.tracing import Trace
+from gradwire_engine.primitives.elementwise import cast
+from gradwire_engine.primitives.layout import full, reshape
+from gradwire_engine.transforms.jacobians import flat, jacobian_matrix, linearized, unflat
+from gradwire_engine.transforms.reverse import gradients, or_zeros, pull_back
+
+MATRIX = ("matrix", "")
+
+
+def tangent_slot(name: str) -> Slot:
+    return Slot("call", name, "tangent")
+
+
+@dataclass(frozen=True)
+class _Directional(Derivative):
+    tangent_shapes: tuple[tuple[int, ...], ...]
+
+    def tangents(self, trace: Trace) -> list[Tensor]:
+        pairs = zip(self.wrt, self.tangent_shapes, strict=True)
+        return [trace.companion(name, tangent_slot(name), shape, "tangent") for name, shape in pairs]
+
+
+@dataclass(frozen=True)
+class Jvp(_Directional):
+    def plan(self, trace: Trace) -> Plan:
+        results, (y, inputs) = values_of(trace, self.computed()), self.ends(trace)
+        return Plan(results | {("tangent", ""): linearized(y, inputs)(self.tangents(trace))})
+
+
+@dataclass(frozen=True)
+class Hvp(_Directional):
+    """The Hessian is symmetric, so its product with a vector is the gradient's own reverse pass."""
+
+    def check(self, graph: Graph) -> None:
+        super().check(graph)
+        check_scalar(graph, self.of, "a Hessian's node")
+
+    def plan(self, trace: Trace) -> Plan:
+        results, (y, inputs) = values_of(trace, self.computed()), self.ends(trace)
+        slopes = gradients(y, full(y.shape, 1, y.dtype), inputs)
+        products = or_zeros(pull_back(slopes, self.tangents(trace), inputs), inputs)
+        return Plan(results | {("products", name): product for name, product in zip(self.wrt, products, strict=True)})
+
+
+@dataclass(frozen=True)
+class Jacobian(Derivative):
+    flat: bool
+
+    def plan(self, trace: Trace) -> Plan:
+        results, (y, inputs) = values_of(trace, self.computed()), self.ends(trace)
+        matrix = jacobian_matrix(y, inputs)
+        if self.flat:
+            return Plan(results | {MATRIX: matrix})
+        for name, x, block in zip(self.wrt, inputs, unflat(matrix, inputs), strict=True):
+            results["jacobians", name] = cast(reshape(block, y.shape + x.shape), x.dtype)
+        return Plan(results)
+
+
+@dataclass(frozen=True)
+class Hessian(Derivative):
+    flat: bool
+
+    def check(self, graph: Graph) -> None:
+        super().check(graph)
+        check_scalar(graph, self.of, "a Hessian's node")
+
+    def plan(self, trace: Trace) -> Plan:
+        results, (y, inputs) = values_of(trace, self.computed()), self.ends(trace)
+        slopes = gradients(y, full(y.shape, 1, y.dtype), inputs)
+        results |= {("gradients", name): g for name, g in zip(self.wrt, slopes, strict=True)}
+        matrix = jacobian_matrix(flat(slopes), inputs)
+        if self.flat:
+            return Plan(results | {MATRIX: matrix})
+        for first, rows in zip(self.wrt, unflat(matrix, inputs, axis=0), strict=True):
+            results |= {
+                (f"hessians {first}", second): block
+                for second, block in zip(self.wrt, unflat(rows, inputs), strict=True)
+            }
+        return Plan(results)

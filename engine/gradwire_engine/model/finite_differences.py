@@ -1,0 +1,79 @@
+"""Holds gradients against central differences."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, blaming
+from gradwire_engine.model.model import Context, Model
+
+TOLERANCE = {"float64": 1e-6, "float32": 1e-2}
+_MOST_ELEMENTS = 100
+_RANDOM_DIRECTIONS = 20
+
+
+def worst_errors(model: Model, of: str, wrt: Sequence[str] | None, context: Context) -> tuple[bool, dict[str, float]]:
+    """Whether all agree, and each leaf's worst relative error. A node that is not a scalar is summed with random weights."""
+    names, rng = model.variables(wrt), np.random.default_rng(0)
+    y = model.forward([of], context)["values"][of]
+    weights = rng.uniform(0.5, 1.5, y.shape).astype(np.float32)
+    gradients = model.backward(of, names, weights, (), context)["gradients"]
+    errors, ok = {}, True
+    for name in names:
+        if (x := context.inputs.get(name, model.tensors.get(name))) is None or name not in model.graph.leaves:
+            with blaming(name):
+                raise GraphError("finite differences can only move a leaf that has a value", code="not_assignable")
+        coarsest = min(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize)
+        probe = _Probe(model, of, weights, name, x, np.asarray(gradients[name]), context, coarsest)
+        with np.errstate(all="ignore"):
+            errors[name] = max(map(probe.error, _directions(x, rng)), default=0.0)
+        ok &= errors[name] <= TOLERANCE[coarsest.name]
+    return ok, errors
+
+
+def _directions(x: Array, rng: np.random.Generator) -> Iterator[Array]:
+    """Each in proportion to the elements that it moves."""
+    scale = np.where(x == 0, 1.0, abs(x))
+    if x.size <= _MOST_ELEMENTS:
+        return (unit.reshape(x.shape) * scale for unit in np.eye(x.size))
+    return (rng.standard_normal(x.shape) * scale for _ in range(_RANDOM_DIRECTIONS))
+
+
+class _Probe:
+    def __init__(
+        self,
+        model: Model,
+        of: str,
+        weights: Array,
+        name: str,
+        x: Array,
+        gradient: Array,
+        context: Context,
+        coarsest: np.dtype,
+    ) -> None:
+        self._model, self._of, self._weights, self._name = model, of, weights, name
+        self._x, self._gradient, self._context = x, gradient, context
+        self._eps, self._tolerance = float(np.finfo(coarsest).eps), TOLERANCE[coarsest.name]
+
+    def error(self, direction: Array) -> float:
+        """The least over several step sizes, since no one size suits every function."""
+        best = math.inf
+        for factor in (1, 0.1, 10, 0.01, 100, 0.001):
+            ahead, behind = (
+                np.asarray(self._x + h * factor * self._eps ** (1 / 3) * direction, self._x.dtype) for h in (1, -1)
+            )
+            high, low = self._terms(ahead), self._terms(behind)
+            measured, claimed = np.sum(high - low), np.sum(self._gradient * (ahead.astype(float) - behind))
+            rounding = 4 * self._eps * np.sum(abs(high) + abs(low))
+            error = abs(measured - claimed) / (max(abs(measured), abs(claimed)) + rounding / self._tolerance or 1)
+            best = min(best, error)
+            if best <= self._tolerance:
+                break
+        return float(best)
+
+    def _terms(self, point: Array) -> Array:
+        context = replace(self._context, inputs={**self._context.inputs, self._name: point})
+        return np.asarray(self._model.forward([self._of], context)["values"][self._of], float) * self._weights

@@ -1,0 +1,68 @@
+"""Derivatives. They are nodes like any other, so they nest to any order, and can stand in a loss."""
+
+from gradwire_engine.core.dtypes import FLOATS
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.operation import Call, op
+from gradwire_engine.core.scope import current_scope
+from gradwire_engine.core.tensor import Operand, Tensor, ancestry
+from gradwire_engine.ops.loops import Loop
+from gradwire_engine.ops.operands import converted, tensor
+from gradwire_engine.primitives.layout import broadcast, full, reshape
+from gradwire_engine.transforms.jacobians import jacobian_matrix, linearized
+from gradwire_engine.transforms.reverse import gradients
+
+
+def _is_checking(y: Tensor, x: Tensor) -> bool:
+    """While a call is only checked, its inputs are the caller's own nodes, and there is nothing to differentiate."""
+    if current_scope().phase == "expanding":
+        return False
+    for role, part in (("y", y), ("x", x)):
+        if part.dtype not in FLOATS:
+            raise GraphError(f"{role} is {part.dtype}, and only floats have derivatives", code="not_differentiable")
+    is_computed = isinstance(x.node.op, Call | Loop)
+    if is_computed and x.node not in ancestry([y], stop=lambda node: node.serial < x.node.serial):
+        raise GraphError(
+            "y is not computed from x; to differentiate by a part, give it a node and use that in y",
+            code="not_differentiable",
+        )
+    return True
+
+
+@op("gradient")
+def grad(y: Operand, x: Tensor) -> Tensor:
+    """The gradient of `sum(y)` by `x`: for a `y` that works element by element, each element's slope."""
+    return vjp(y, x, 1)
+
+
+@op()
+def vjp(y: Operand, x: Tensor, cotangent: Operand) -> Tensor:
+    """The gradient of `sum(y * cotangent)` by `x`, with the cotangent held fixed."""
+    y, x = tensor(y), tensor(x)
+    weights = broadcast(converted(cotangent, y.dtype), y.shape)
+    return full(x.shape, 0, x.dtype) if _is_checking(y, x) else gradients(y, weights, [x])[0]
+
+
+@op()
+def jvp(y: Operand, x: Tensor, tangent: Operand) -> Tensor:
+    """How fast `y` changes as `x` moves along `tangent`."""
+    y, x = tensor(y), tensor(x)
+    direction = broadcast(converted(tangent, x.dtype), x.shape)
+    return full(y.shape, 0, y.dtype) if _is_checking(y, x) else linearized(y, [x])([direction])
+
+
+@op()
+def jacobian(y: Operand, x: Tensor) -> Tensor:
+    """Every partial derivative, with the axes of `y` and then those of `x`."""
+    y, x = tensor(y), tensor(x)
+    if _is_checking(y, x):
+        return full(y.shape + x.shape, 0, x.dtype)
+    return reshape(converted(jacobian_matrix(y, [x]), x.dtype), y.shape + x.shape)
+
+
+@op()
+def hessian(y: Operand, x: Tensor) -> Tensor:
+    """The Jacobian of the Jacobian."""
+    y, x = tensor(y), tensor(x)
+    if _is_checking(y, x):
+        return full(y.shape + x.shape + x.shape, 0, x.dtype)
+    return jacobian(jacobian(y, x) if y.shape else grad(y, x), x)

@@ -1,0 +1,158 @@
+"""Nonlinear least squares by SciPy's trust-region solver.
+
+SciPy sees a problem with one more residual than there are parameters: the real one, rotated so that its residuals lie
+along the first axis. That changes no step, and keeps SciPy's own work independent of the number of observations.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg, optimize
+
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, NonFiniteError, quote
+from gradwire_engine.model.model import Answer, Model
+from gradwire_engine.solvers.base import Turn
+from gradwire_engine.solvers.residuals import Residuals
+from gradwire_engine.solvers.search import CANCELLED, Cancelled, Search
+from gradwire_engine.solvers.settings import Covariance, FitResult, LeastSquares, Prediction
+from gradwire_engine.solvers.uncertainty import Uncertainty
+
+_REASONS = {1: "the gradient is zero", 2: "the sum of squares no longer falls", 3: "the parameters no longer change"}
+_QR_ROWS = 2048  # a block that stays in the cache
+
+
+class Fitting(Search):
+    def __init__(self, model: Model, settings: LeastSquares) -> None:
+        super().__init__(model, settings, settings.residuals)
+        self._settings = settings
+        self._latest: tuple[Array, Array] | None = None
+        self._observations, self._rss = 0, math.inf
+        norm = self._norm(self.best)
+        if not (math.isfinite(norm) and np.isfinite(self._rotated(self.best)).all()):
+            model.backward(settings.residuals, self.names, 1, (), replace(self.at(self.best), check_finite=True))
+            raise NonFiniteError(
+                f"node {quote(settings.residuals)}: its squares or slopes overflow at the start",
+                node=settings.residuals,
+            )
+        if self._observations == 0:
+            raise GraphError(
+                f"node {quote(settings.residuals)}: it is empty, so there is nothing to fit", node=settings.residuals
+            )
+        # SciPy's test on the gradient is absolute. At this scale it passes only for 0, whatever the data's unit.
+        self._gain = math.ldexp(1, 100 - math.frexp(norm)[1])
+        if settings.predict:
+            self._band_context = model.context({**self.context.inputs, **settings.predict.inputs}, False, settings.seed)
+            model.forward([settings.predict.of], self.at(self.best, self._band_context))
+
+    def run(self, turn: Turn, is_cancelled: Callable[[], bool]) -> tuple[FitResult, bool]:
+        self.is_cancelled = is_cancelled
+        with np.errstate(all="ignore"):
+            try:
+                converged, reason = self._solve()
+            except Cancelled:
+                converged, reason = False, CANCELLED
+            self.is_cancelled = lambda: False
+            return self._result(converged, reason, turn), reason != CANCELLED
+
+    def _solve(self) -> tuple[bool, str]:
+        def residuals(point: Array) -> Array:
+            return np.append(self._gain * self._norm(point), np.zeros(len(point)))
+
+        def jacobian(point: Array) -> Array:
+            self.iterations += 1
+            if not np.isfinite(rotated := self._rotated(point)).all():
+                raise FloatingPointError
+            return self._gain * rotated
+
+        tolerance = self._settings.tolerance or 1e-15
+        try:
+            outcome = optimize.least_squares(
+                residuals,
+                self.best,
+                jacobian,
+                (self.low, self.high),
+                ftol=tolerance,
+                xtol=tolerance,
+                gtol=1e-15,
+                max_nfev=self.max_iterations,
+            )
+        except FloatingPointError:
+            return False, "it reached a point at which the model's slopes are not finite"
+        if outcome.status < 1:
+            return False, f"it ran out of its {self.max_iterations} iterations"
+        return True, _REASONS.get(outcome.status, _REASONS[3])
+
+    def _evaluate(self, point: Array, with_columns: bool) -> Answer:
+        settings = self._settings
+        query = Residuals(settings.residuals, self.names, (), settings.penalty, settings.penalty_scale, with_columns)
+        return self.model.run(query, self.at(point))
+
+    def _norm(self, point: Array) -> float:
+        sums = self._evaluate(point, with_columns=False)["sums"]
+        self.note(point, squares := float(sums["penalised"]))
+        if squares == self.best_loss:
+            self._rss = float(sums["plain"])
+        return math.sqrt(squares)
+
+    def _rotated(self, point: Array) -> Array:
+        """The Jacobian of the small problem: all but the first column of the triangle of [residuals, Jacobian]."""
+        if self._latest is None or (self._latest[0] != point).any():
+            columns = self._evaluate(point, with_columns=True)["columns"]
+            residuals, jacobian = columns["residuals"], columns["jacobian"]
+            self._observations = len(residuals)
+            triangle = _triangle([residuals, *(row for row, free in zip(jacobian, self.free, strict=True) if free)])
+            self._latest = point.copy(), math.copysign(1, triangle[0, 0]) * triangle[:, 1:]
+        return self._latest[1]
+
+    def _result(self, converged: bool, reason: str, turn: Turn) -> FitResult:
+        jacobian, settings = np.nan_to_num(self._rotated(self.best), nan=0, posinf=0, neginf=0), self._settings
+        uncertainty = Uncertainty(jacobian, self._observations, self.best_loss, settings.absolute_sigma, self.eps)
+        covariance, labels = uncertainty.covariance(), np.array(self.labels())
+        undetermined = labels[uncertainty.undetermined].tolist()
+        reach = 1e-8 * np.maximum(abs(self.best), np.nan_to_num(np.sqrt(covariance.diagonal()), posinf=0))
+        warnings = [
+            f"{label} is at a bound, so its standard error does not hold"
+            for label in labels[np.minimum(self.best - self.low, self.high - self.best) <= reach]
+        ]
+        if undetermined:
+            warnings.append(
+                f"the data cannot tell {', '.join(undetermined)} {'apart' if len(undetermined) > 1 else 'at all'}; fix a parameter, or change the model"
+            )
+        if not (uncertainty.dof or settings.absolute_sigma):
+            warnings.append("there are no more observations than parameters, so the scatter is unknown")
+        prediction = self._prediction(uncertainty)
+        return FitResult(
+            parameters=self.keep_best(turn),
+            standard_errors=self.split(np.sqrt(covariance.diagonal()), fixed=0.0),
+            covariance=Covariance(names=labels.tolist(), matrix=covariance),
+            prediction=prediction,
+            rss=self._rss,
+            dof=uncertainty.dof,
+            undetermined=undetermined,
+            warnings=warnings,
+            converged=converged,
+            reason=reason,
+            iterations=self.iterations,
+        )
+
+    def _prediction(self, uncertainty: Uncertainty) -> Prediction | None:
+        if (request := self._settings.predict) is None:
+            return None
+        answer = self.model.whole("jacobian", request.of, self.names, True, (), self.at(self.best, self._band_context))
+        value = answer["values"][request.of]
+        error = uncertainty.standard_errors(answer["matrix"][""][:, self.free]).reshape(value.shape)
+        lower, upper = (np.asarray(value + side * uncertainty.quantile(request.level) * error) for side in (-1, 1))
+        return Prediction(value=value, standard_error=error, lower=lower, upper=upper, level=request.level)
+
+
+def _triangle(columns: list[Array]) -> Array:
+    """R of the QR factorisation, a block of rows at a time, each under the triangle so far."""
+    width, rows = len(columns), max(_QR_ROWS, len(columns))
+    triangle = np.zeros((width, width))
+    for start in range(0, len(columns[0]), rows):
+        block = np.array([column[start : start + rows] for column in columns], float).T
+        triangle = linalg.lapack.dtpqrt(0, min(width, 4), triangle, block, overwrite_b=True)[0]
+    return triangle

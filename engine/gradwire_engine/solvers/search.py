@@ -1,0 +1,105 @@
+"""What `minimize` and `least_squares` share: parameters as one vector, bounds, the best point, and cancelling."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from gradwire_engine.core.arrays import read_array
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, blaming, unknown
+from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.sizes import mismatch, show
+from gradwire_engine.model.model import Context, Model
+from gradwire_engine.solvers.base import Turn
+from gradwire_engine.solvers.settings import Progress, SearchSettings
+
+CANCELLED = "cancelled; the parameters are the best that were found"
+
+
+class Cancelled(Exception):
+    """Leaves SciPy's loop."""
+
+
+class Search:
+    """SciPy's vector holds the free elements: those whose bounds differ. Points are tried as stand-ins."""
+
+    def __init__(self, model: Model, settings: SearchSettings, target: str) -> None:
+        self.model, self.max_iterations = model, settings.max_iterations
+        # One key for the whole run, so that a model with random draws is still one function.
+        self.context = model.call_context(settings, changes=True)
+        self.names = model.variables(settings.wrt) if settings.wrt is not None else model.used_parameters(target)
+        for name in self.names:
+            if not isinstance(model.graph[name].node.op, Parameter):
+                with blaming(name):
+                    raise GraphError("only a parameter can be solved for", code="not_trainable")
+        for name in settings.bounds.keys() - set(self.names):
+            raise unknown("parameter", name, self.names)
+        self._like = {name: self.context.inputs.get(name, model.tensors[name]) for name in self.names}
+        low, high = np.concatenate([np.empty((2, 0)), *(self._bounds(name, settings) for name in self.names)], axis=1)
+        self.free = low < high
+        if not self.free.any():
+            raise GraphError("there is no parameter to solve for", code="no_parameters")
+        self._all = self.joined(self._like).clip(low, high)
+        self.low, self.high, self.best = low[self.free], high[self.free], self._all[self.free]
+        self.eps = max(float(np.finfo(x.dtype).eps) for x in self._like.values())
+        self.best_loss, self.iterations = math.inf, 0
+        self.is_cancelled: Callable[[], bool] = lambda: False
+
+    def progress(self) -> Progress:
+        return Progress(steps=self.iterations, total=self.max_iterations, loss=self.best_loss)
+
+    def joined(self, arrays: Mapping[str, Array]) -> Array:
+        return np.concatenate([np.asarray(arrays[name], float).ravel() for name in self.names])
+
+    def split(self, free: Array, fixed: Array | float | None = None) -> dict[str, Array]:
+        """By parameter, as float64. The fixed elements are their own values, unless others are given."""
+        vector = np.array(np.broadcast_to(self._all if fixed is None else fixed, self._all.shape))
+        vector[self.free] = free
+        ends = list(itertools.accumulate(x.size for x in self._like.values()))
+        return {
+            name: part.reshape(x.shape)
+            for (name, x), part in zip(self._like.items(), np.split(vector, ends[:-1]), strict=True)
+        }
+
+    def labels(self) -> list[str]:
+        """Of the free elements."""
+        labels = (
+            name + (show(index) if index else "") for name, x in self._like.items() for index in np.ndindex(x.shape)
+        )
+        return list(itertools.compress(labels, self.free))
+
+    def at(self, point: Array, context: Context | None = None) -> Context:
+        if self.is_cancelled():
+            raise Cancelled
+        context = context or self.context
+        values = {name: read_array(value, self.model.graph[name].dtype) for name, value in self.split(point).items()}
+        return replace(context, inputs={**context.inputs, **values})
+
+    def note(self, point: Array, loss: float) -> None:
+        if loss <= self.best_loss and ((self.low <= point) & (point <= self.high)).all():
+            self.best, self.best_loss = point.copy(), loss
+
+    def keep_best(self, turn: Turn) -> dict[str, Array]:
+        with turn():
+            self.model.assign(self.split(self.best))
+            return self.model.read(self.names)
+
+    def _bounds(self, name: str, settings: SearchSettings) -> Array:
+        shape, pair = self._like[name].shape, settings.bounds.get(name, (None, None))
+        with blaming(name):
+            low, high = (
+                read_array(end if given is None else given, "float64")
+                for given, end in zip(pair, (-math.inf, math.inf), strict=True)
+            )
+            if any(bound.shape not in ((), shape) for bound in (low, high)):
+                raise mismatch(
+                    f"a bound is a number or has shape {show(shape)}, got {show(low.shape)} and {show(high.shape)}"
+                )
+            if not (low <= high).all():
+                raise GraphError(
+                    f"its low bound must not lie above its high one, got {low.tolist()} and {high.tolist()}"
+                )
+        return np.array([np.broadcast_to(bound, shape).ravel() for bound in (low, high)])

@@ -1,0 +1,64 @@
+"""The calls that change nothing, and so are the same on a session and on a graph that comes with the call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.validation import Record, Report
+from gradwire_engine.model.finite_differences import worst_errors
+from gradwire_engine.model.model import Model
+from gradwire_server.protocol import messages as m
+
+
+def forward(model: Model, request: m.ValuesRequest) -> m.ForwardReply:
+    return m.ForwardReply(values=model.forward(request.outputs, model.call_context(request))["values"])
+
+
+def backward(model: Model, request: m.GradientRequest) -> m.BackwardReply:
+    return m.BackwardReply.read(
+        model.backward(request.of, request.wrt, request.cotangent, request.outputs, model.call_context(request))
+    )
+
+
+def jvp(model: Model, request: m.DirectionalRequest) -> m.JvpReply:
+    answer = model.directional("jvp", request.of, request.tangents, request.outputs, model.call_context(request))
+    return m.JvpReply(values=answer["values"], tangent=answer["tangent"][""])
+
+
+def hvp(model: Model, request: m.DirectionalRequest) -> m.HvpReply:
+    return m.HvpReply.read(
+        dict(model.directional("hvp", request.of, request.tangents, request.outputs, model.call_context(request)))
+    )
+
+
+def jacobian(model: Model, request: m.MatrixRequest) -> m.JacobianReply:
+    answer = model.whole(
+        "jacobian", request.of, request.wrt, request.flat, request.outputs, model.call_context(request)
+    )
+    return m.JacobianReply(values=answer["values"], jacobians=answer.get("jacobians"), matrix=answer["matrix"].get(""))
+
+
+def hessian(model: Model, request: m.MatrixRequest) -> m.HessianReply:
+    answer = model.whole("hessian", request.of, request.wrt, request.flat, request.outputs, model.call_context(request))
+    blocks = None if request.flat else {name: answer[f"hessians {name}"] for name in answer["gradients"]}
+    return m.HessianReply(
+        values=answer["values"], gradients=answer["gradients"], hessians=blocks, matrix=answer["matrix"].get("")
+    )
+
+
+def check(model: Model, request: m.CheckRequest) -> m.CheckReply:
+    if request.batch:
+        raise GraphError("check works at one point, so leave out batch")
+    ok, errors = worst_errors(model, request.of, request.wrt, model.call_context(request))
+    return m.CheckReply(ok=ok, errors=errors)
+
+
+BY_NAME: dict[str, tuple[type[Record], Callable[[Model, Any], Report]]] = {
+    "forward": (m.ValuesRequest, forward),
+    "backward": (m.GradientRequest, backward),
+    "jvp": (m.DirectionalRequest, jvp),
+    "hvp": (m.DirectionalRequest, hvp),
+    "jacobian": (m.MatrixRequest, jacobian),
+    "hessian": (m.MatrixRequest, hessian),
+    "check": (m.CheckRequest, check),
+}

@@ -46,3 +46,14 @@ def test_recommender(url, tmp_path, rng):
     assert rmse < 0.4
     assert stars[59, best].tolist() == [4.5] * 10
     assert not set(best) & set(items[users == 59])
+
+
+@pytest.mark.parametrize(("script", "truth"), [("dose_response.py", 2), ("kinetics.py", 0.9)])
+def test_a_fit_finds_the_first_parameter_that_made_its_data(url, script, truth):
+    printed = subprocess.check_output([sys.executable, EXAMPLES / script, "--url", url], text=True)
+    estimate, error = map(float, printed.splitlines()[1].split()[1:])
+    assert abs(estimate - truth) < 3 * error < 0.15 * truth
+
+
+def test_differential_equation(url):
+    assert run(url, "differential_equation.py")[0] < 0.01

@@ -2,8 +2,9 @@
 
 from gradwire import init, nn, optim
 from gradwire._client import AsyncClient, Client, connect, connect_async
+from gradwire._fits import Band, Fit, Minimum
 from gradwire._jobs import AsyncJob, Job
-from gradwire._results import Arrays, Backward, Forward, Step
+from gradwire._results import Arrays, Backward, Forward, Hessian, Hvp, Jacobian, Jvp, Step
 from gradwire._session import AsyncSession, Session
 from gradwire._transport import TransportError
 from gradwire_engine.core.arrays import SparseGradient
@@ -162,15 +163,22 @@ __all__ = [
     "AsyncJob",
     "AsyncSession",
     "Backward",
+    "Band",
     "Client",
     "ConflictError",
     "EarlyStopping",
+    "Fit",
     "Forward",
     "GradwireError",
     "GraphError",
+    "Hessian",
+    "Hvp",
+    "Jacobian",
     "Job",
     "JobInfo",
+    "Jvp",
     "LimitError",
+    "Minimum",
     "NonFiniteError",
     "NotFoundError",
     "Session",

@@ -1,36 +1,27 @@
 """The connection to a server."""
 
-from collections.abc import Sequence
-from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeVar, Unpack
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from gradwire._document import Document, NodeData, Ref
+from gradwire._derivatives import Derivatives
+from gradwire._document import Document, Ref
+from gradwire._fits import MODEL, RESIDUALS, Fit, curve_nodes
 from gradwire._modes import Awaiting, Blocking, call
+from gradwire._requests import FitOptions, Nodes, ReadOptions, Refs, flattened, listed, mentioned, request_body
 from gradwire._results import Arrays, Backward, Forward
-from gradwire._session import (
-    AsyncSession,
-    BaseSession,
-    CallOptions,
-    Refs,
-    Session,
-    backward_result,
-    listed,
-    mentioned,
-    request_body,
-)
+from gradwire._session import AsyncSession, BaseSession, Session
 from gradwire._transport import Transport
 from gradwire_engine.core.dtypes import FloatType
-from gradwire_engine.core.tensor import Tensor
 from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary
 
 S = TypeVar("S", bound=BaseSession[Any])
 
-# Type checkers read a list of JSON nodes with different fields as a list of objects.
-Nodes: TypeAlias = Tensor | NodeData | Sequence[object]
 
-
-class BaseClient(Generic[S]):
+class BaseClient(Derivatives, Generic[S]):
     _session_type: type[S]
 
     def __init__(self, url: str | None = None, *, timeout: float | None = None) -> None:
@@ -53,7 +44,7 @@ class BaseClient(Generic[S]):
     async def session(self, *nodes: Nodes, dtype: FloatType = "float64", seed: int = 0, id: str | None = None) -> S:
         """Open a session on these tensors, with all that they are computed from, and on these JSON nodes."""
         document = Document()
-        draft = document.draft(_flat(nodes))
+        draft = document.draft(flattened(nodes))
         body = {"nodes": draft.nodes, "dtype": dtype, "seed": seed, "id": id}
         info = SessionInfo.read(await self._transport.send("POST", "/v1/sessions", body))
         document.adopt(draft, info.nodes)
@@ -76,11 +67,9 @@ class BaseClient(Generic[S]):
         return found
 
     @call
-    async def forward(
-        self, outputs: Refs, *, nodes: Nodes = (), dtype: FloatType = "float64", **options: Unpack[CallOptions]
-    ) -> Forward:
+    async def forward(self, outputs: Refs, **options: Unpack[ReadOptions]) -> Forward:
         """Compute tensors, or JSON `nodes` by name, with no session."""
-        reply, document = await self._evaluate(nodes, outputs=listed(outputs), dtype=dtype, **options)
+        reply, document = await self._compute("forward", outputs=listed(outputs), **options)
         return Forward(Arrays(reply["values"], document.name), None)
 
     @call
@@ -91,19 +80,48 @@ class BaseClient(Generic[S]):
         *,
         cotangent: ArrayLike | None = None,
         outputs: Refs = (),
-        nodes: Nodes = (),
-        dtype: FloatType = "float64",
-        **options: Unpack[CallOptions],
+        **options: Unpack[ReadOptions],
     ) -> Backward:
         """A value and its gradients, with no session."""
-        fields = {
-            "of": of,
-            "wrt": None if wrt is None else listed(wrt),
-            "cotangent": cotangent,
-            "outputs": listed(outputs),
-        }
-        reply, document = await self._evaluate(nodes, **fields, dtype=dtype, **options)
-        return backward_result(reply, of, document)
+        fields = {"of": of, "wrt": listed(wrt), "cotangent": cotangent, "outputs": listed(outputs)}
+        reply, document = await self._compute("backward", **fields, **options)
+        return Backward.of(reply, of, document.name)
+
+    @call
+    async def fit(
+        self,
+        formula: str,
+        data: Any,
+        start: Mapping[str, ArrayLike],
+        *,
+        sigma: str | ArrayLike | None = None,
+        fixed: Sequence[str] = (),
+        predict: Mapping[str, ArrayLike] | None = None,
+        level: float = 0.95,
+        **options: Unpack[FitOptions],
+    ) -> Fit:
+        """Fit a formula such as "y ~ a * exp(-b * x)" to `data`, a mapping of columns or a data frame.
+
+        `sigma` is a column of known uncertainties, or its name. `fixed` names parameters that keep their start.
+        `predict` holds columns at which to give the curve and its confidence band.
+        """
+        session = await BaseClient.session.coroutine(self, curve_nodes(formula, data, start, fixed, sigma))
+        try:
+            options.setdefault("absolute_sigma", sigma is not None)
+            band = None if predict is None else MODEL
+            fit = await BaseSession.least_squares.coroutine(
+                session, RESIDUALS, predict=band, at=predict, level=level, progress=False, **options
+            )
+        finally:
+            await BaseSession.delete.coroutine(session)
+        # In the order of `start`, with the fixed ones too.
+        return replace(
+            fit,
+            parameters=Arrays({name: fit.parameters.get(name, value) for name, value in start.items()}),
+            standard_errors=Arrays(
+                {name: fit.standard_errors.get(name, np.zeros(np.shape(value))) for name, value in start.items()}
+            ),
+        )
 
     @call
     async def ops(self) -> dict[str, str]:
@@ -117,11 +135,11 @@ class BaseClient(Generic[S]):
         if self._server:
             self._server.stop()
 
-    async def _evaluate(self, nodes: Nodes, **fields: Any) -> tuple[Any, Document]:
+    async def _compute(self, route: str, **fields: Any) -> tuple[Any, Document]:
         document = Document()
-        draft = document.draft([*_flat([nodes]), *mentioned(fields)])
+        draft = document.draft([*flattened([fields.pop("nodes", ())]), *mentioned(fields)])
         document.adopt(draft, {})
-        body = request_body(fields, document) | {"nodes": draft.nodes}
+        body = request_body(fields, document) | {"nodes": draft.nodes, "derivative": route}
         return await self._transport.send("POST", "/v1/evaluate", body), document
 
 
@@ -157,7 +175,3 @@ def connect(url: str | None = None, *, timeout: float | None = None) -> Client:
 def connect_async(url: str | None = None, *, timeout: float | None = None) -> AsyncClient:
     """Like `connect`, with calls to await."""
     return AsyncClient(url, timeout=timeout)
-
-
-def _flat(groups: Sequence[Nodes]) -> list[Any]:
-    return [node for group in groups for node in (group if isinstance(group, list | tuple) else [group])]

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
+from gradwire._document import Ref
+from gradwire._fits import Fit, Minimum
 from gradwire._modes import Awaiting, Blocking, call
 from gradwire._transport import Transport
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.solvers.settings import Progress, TrainResult
+from gradwire_engine.solvers.settings import FitResult, Progress, TrainResult
 from gradwire_server.protocol.messages import JobInfo
 
 _POLL_SECONDS = 0.2
 
 
 class BaseJob:
-    def __init__(self, transport: Transport, session_path: str, info: JobInfo) -> None:
+    def __init__(self, transport: Transport, session_path: str, info: JobInfo, name_of: Callable[[Ref], str]) -> None:
         self._transport, self._path = transport, f"{session_path}/jobs/{info.id}"
-        self.info = info
+        self.info, self._name_of = info, name_of
         """As the server last reported it."""
 
     @property
@@ -35,7 +38,7 @@ class BaseJob:
         return self.info
 
     @call
-    async def result(self, *, progress: bool | None = None) -> TrainResult:
+    async def result(self, *, progress: bool | None = None) -> TrainResult | Minimum | Fit:
         """Wait for the end, with a progress bar if `progress` is true or, by default, in a terminal or a notebook.
 
         A job that failed raises its error; one that was cancelled gives what it had reached.
@@ -45,10 +48,13 @@ class BaseJob:
                 show((await BaseJob.refresh.coroutine(self, _POLL_SECONDS)).progress)
         if self.info.error:
             raise self.info.error.error()
-        assert self.info.result is not None
-        return self.info.result
+        result = self.info.result
+        assert result is not None
+        if isinstance(result, TrainResult):
+            return result
+        return Fit.of(result, self._name_of) if isinstance(result, FitResult) else Minimum.of(result, self._name_of)
 
-    async def _result_or_cancel(self, progress: bool | None) -> TrainResult:
+    async def _result_or_cancel(self, progress: bool | None) -> Any:
         """For a caller who holds no handle: an interrupt must not leave the job running."""
         try:
             return await BaseJob.result.coroutine(self, progress=progress)
@@ -78,7 +84,7 @@ def _progress_bar(info: JobInfo, wanted: bool | None) -> Iterator[Callable[[Prog
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(info.kind, *columns, "{task.description}", console=screen, disable=not shown) as bar:
-        task = bar.add_task("", total=info.progress.total)
+        task = bar.add_task("", total=info.progress.total if info.kind == "train" else None)
 
         def show(now: Progress) -> None:
             bar.update(task, completed=now.steps, description="" if now.loss is None else f"loss {now.loss:.4g}")

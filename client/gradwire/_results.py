@@ -5,29 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from gradwire._document import Ref
 from gradwire_engine.core.arrays import SparseGradient, parse_array
-from gradwire_engine.core.dtypes import DTYPES, Array
-from gradwire_engine.core.errors import blaming, suggestion
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import suggestion
 
 
-def outgoing(name: str, value: ArrayLike) -> Array | SparseGradient:
-    """A caller's value as an array that can be packed. The server casts it to the node's type."""
-    if isinstance(value, SparseGradient):
-        return value
-    with blaming(name):
-        array = parse_array(value)
-    if array.dtype.name in DTYPES:
-        return array.astype(array.dtype.name, copy=False)  # in this machine's byte order
-    return array.astype(np.int64 if np.can_cast(array.dtype, np.int64) else np.float64)
-
-
-def _incoming(value: Any) -> Any:
+def incoming(value: Any) -> Any:
     if isinstance(value, SparseGradient) or (isinstance(value, Mapping) and "rows" in value):
         parts = dict(value)
-        return SparseGradient.read(parts | {key: _incoming(parts[key]) for key in ("rows", "values")})
+        return SparseGradient.read(parts | {key: incoming(parts[key]) for key in ("rows", "values")})
     return parse_array(value).copy()
 
 
@@ -35,7 +23,7 @@ class Arrays(Mapping[str, Array]):
     """NumPy arrays by node's name. A tensor serves as a key too."""
 
     def __init__(self, packed: Mapping[str, Any], name_of: Callable[[Ref], str] = str) -> None:
-        self._arrays = {name: _incoming(value) for name, value in packed.items()}
+        self._arrays = {name: incoming(value) for name, value in packed.items()}
         self._name_of = name_of
 
     def __reduce__(self) -> tuple[type["Arrays"], tuple[object]]:
@@ -83,6 +71,11 @@ class Backward:
     values: Arrays
     gradients: Arrays
 
+    @classmethod
+    def of(cls, reply: Mapping[str, Any], node: Ref, name_of: Callable[[Ref], str]) -> "Backward":
+        values = Arrays(reply["values"], name_of)
+        return cls(values[node], values, Arrays(reply["gradients"], name_of))
+
 
 @dataclass(frozen=True)
 class Step:
@@ -93,3 +86,42 @@ class Step:
     gradient_norm: float
     steps: int
     version: int
+
+
+@dataclass(frozen=True)
+class Jvp:
+    value: Array
+    tangent: Array
+
+
+@dataclass(frozen=True)
+class Hvp:
+    value: Array
+    products: Arrays
+
+
+@dataclass(frozen=True)
+class _Flattenable:
+    value: Array
+    _matrix: Array | None
+
+    @property
+    def matrix(self) -> Array:
+        if self._matrix is None:
+            raise AttributeError("there is a matrix only with flat=True")
+        return self._matrix
+
+
+@dataclass(frozen=True)
+class Jacobian(_Flattenable):
+    jacobians: Arrays
+
+
+@dataclass(frozen=True)
+class Hessian(_Flattenable):
+    gradients: Arrays
+    hessians: Mapping[str, Arrays]
+
+    def __getitem__(self, pair: tuple[Ref, Ref]) -> Array:
+        """The block of two nodes, by tensor or by name."""
+        return self.hessians[self.gradients._name_of(pair[0])][pair[1]]

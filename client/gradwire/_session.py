@@ -1,86 +1,43 @@
 """A session on a server. Tensors that it does not know yet are added to its graph by the first call that names them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 from urllib.parse import quote
 
 from numpy.typing import ArrayLike
 
+from gradwire._derivatives import Derivatives
 from gradwire._document import Document, NodeData, Ref
+from gradwire._fits import Fit, Minimum
 from gradwire._jobs import AsyncJob, BaseJob, Job
 from gradwire._modes import Awaiting, Blocking, call
-from gradwire._results import Arrays, Backward, Forward, Step, outgoing
+from gradwire._requests import (
+    CallOptions,
+    LeastSquaresOptions,
+    MinimizeOptions,
+    Nodes,
+    ReadOptions,
+    Refs,
+    TrainOptions,
+    Values,
+    flattened,
+    listed,
+    mentioned,
+    request_body,
+)
+from gradwire._results import Arrays, Backward, Forward, Step
 from gradwire._transport import Transport
 from gradwire_engine.core.errors import unknown
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.nn.optimizers import Optimizer
-from gradwire_engine.solvers.settings import EarlyStopping, Train, TrainResult, Validation
+from gradwire_engine.solvers.settings import Train, TrainResult
 from gradwire_server.protocol.messages import JobInfo, SessionInfo
 
 J = TypeVar("J", bound=BaseJob)
 
-Refs: TypeAlias = Ref | Sequence[Ref]
-Values: TypeAlias = Mapping[Any, ArrayLike]
-"""By tensor or by name. A mapping's key type is invariant, so naming both would refuse a plain dict of either."""
 
-
-class CallOptions(TypedDict, total=False):
-    inputs: Values
-    """Values for this call alone. They may stand in for parameters too."""
-    training: bool
-    seed: int
-
-
-class TrainOptions(CallOptions, total=False):
-    steps: int
-    epochs: int
-    batch_size: int
-    over: str
-    shuffle: bool
-    metrics: Sequence[Ref]
-    validation: Validation | float
-    early_stopping: EarlyStopping
-    workers: int
-    parallel: Literal["synchronous", "hogwild"]
-
-
-def listed(refs: Refs) -> list[Ref]:
-    return [refs] if isinstance(refs, Tensor | str) else list(refs)
-
-
-def mentioned(fields: Mapping[str, Any]) -> Iterable[Ref]:
-    """The tensors in a request."""
-    for value in fields.values():
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple | Mapping):
-            yield from (item for item in value if isinstance(item, Tensor))
-
-
-def request_body(fields: Mapping[str, Any], document: Document) -> dict[str, Any]:
-    """A request with names for tensors, and arrays for values."""
-    body: dict[str, Any] = {}
-    for key, value in fields.items():
-        if key in ("inputs", "tensors", "gradients") and value is not None:
-            body[key] = {(name := document.name(ref)): outgoing(name, array) for ref, array in value.items()}
-        elif key == "cotangent" and value is not None:
-            body[key] = outgoing(key, value)
-        elif isinstance(value, Mapping):
-            body[key] = {document.name(ref): item for ref, item in value.items()}
-        elif isinstance(value, list | tuple):
-            body[key] = [document.name(item) if isinstance(item, Tensor) else item for item in value]
-        elif value is not None:
-            body[key] = document.name(value) if isinstance(value, Tensor) else value
-    return body
-
-
-def backward_result(reply: Mapping[str, Any], of: Ref, document: Document) -> Backward:
-    values = Arrays(reply["values"], document.name)
-    return Backward(values[of], values, Arrays(reply["gradients"], document.name))
-
-
-class BaseSession(Generic[J]):
+class BaseSession(Derivatives, Generic[J]):
     _job_type: type[J]
 
     def __init__(self, transport: Transport, session_id: str, document: Document) -> None:
@@ -109,9 +66,9 @@ class BaseSession(Generic[J]):
         return info
 
     @call
-    async def add(self, *nodes: Tensor | NodeData) -> None:
+    async def add(self, *nodes: Nodes) -> None:
         """Add tensors or JSON nodes to the graph: all of them, or none."""
-        await self._add(nodes)
+        await self._add(flattened(nodes))
 
     @call
     async def graph(self) -> dict[str, Any]:
@@ -142,7 +99,7 @@ class BaseSession(Generic[J]):
         return self._arrays((await self._transport.send("GET", f"{self._path}/tensors", query=query))["tensors"])
 
     @call
-    async def forward(self, outputs: Refs, *, keep: bool = False, **options: Unpack[CallOptions]) -> Forward:
+    async def forward(self, outputs: Refs, *, keep: bool = False, **options: Unpack[ReadOptions]) -> Forward:
         """Compute nodes. With `keep`, the result has a tape that `backward` can use."""
         reply = await self._request("POST", "forward", outputs=listed(outputs), keep=keep, **options)
         return Forward(self._arrays(reply["values"]), reply.get("tape"))
@@ -157,17 +114,17 @@ class BaseSession(Generic[J]):
         outputs: Refs = (),
         tape: str | None = None,
         accumulate: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[ReadOptions],
     ) -> Backward:
         """The value of `of`, and its gradients by any nodes; by default, by the trainable parameters."""
         fields = {
             "of": of,
-            "wrt": None if wrt is None else listed(wrt),
+            "wrt": listed(wrt),
             "cotangent": cotangent,
             "outputs": listed(outputs),
         }
         reply = await self._request("POST", "backward", **fields, tape=tape, accumulate=accumulate, **options)
-        return backward_result(reply, of, self._document)
+        return Backward.of(reply, of, self._document.name)
 
     @call
     async def gradients(self) -> Arrays:
@@ -229,6 +186,32 @@ class BaseSession(Generic[J]):
         return self._job(await self._request("POST", "jobs", **fields))
 
     @call
+    async def minimize(self, loss: Ref, *, progress: bool | None = None, **options: Unpack[MinimizeOptions]) -> Minimum:
+        """Minimise a scalar by one of SciPy's methods, and leave the parameters there. An interrupt cancels the job."""
+        job = self._job(await self._request("POST", "jobs", kind="minimize", loss=loss, **options))
+        result: Minimum = await job._result_or_cancel(progress)
+        return result
+
+    @call
+    async def least_squares(
+        self,
+        residuals: Ref,
+        *,
+        predict: Ref | None = None,
+        at: Values | None = None,
+        level: float = 0.95,
+        progress: bool | None = None,
+        **options: Unpack[LeastSquaresOptions],
+    ) -> Fit:
+        """Minimise a node's sum of squares. `predict` names a node to give with its band, for the inputs `at`."""
+        band = None if predict is None else {"of": predict, "inputs": at, "level": level}
+        job = self._job(
+            await self._request("POST", "jobs", kind="least_squares", residuals=residuals, predict=band, **options)
+        )
+        result: Fit = await job._result_or_cancel(progress)
+        return result
+
+    @call
     async def job(self, job_id: str) -> J:
         """A job of this session, by id."""
         return self._job(await self._transport.send("GET", f"{self._path}/jobs/{quote(job_id, safe='')}"))
@@ -237,8 +220,11 @@ class BaseSession(Generic[J]):
     async def delete(self) -> None:
         await self._transport.send("DELETE", self._path)
 
+    async def _compute(self, route: str, **fields: Any) -> tuple[Any, Document]:
+        return await self._request("POST", route, **fields), self._document
+
     def _job(self, reply: object) -> J:
-        return self._job_type(self._transport, self._path, JobInfo.read(reply))
+        return self._job_type(self._transport, self._path, JobInfo.read(reply), self._document.name)
 
     def _arrays(self, packed: Mapping[str, Any]) -> Arrays:
         return Arrays(packed, self._document.name)
@@ -252,8 +238,8 @@ class BaseSession(Generic[J]):
                 reply = await self._transport.send("POST", f"{self._path}/nodes", {"nodes": draft.nodes})
                 self._document.adopt(draft, SessionInfo.read(reply).nodes)
 
-    async def _request(self, method: str, route: str, **fields: Any) -> Any:
-        await self._add(mentioned(fields))
+    async def _request(self, method: str, route: str, /, **fields: Any) -> Any:
+        await self._add([*flattened([fields.pop("nodes", ())]), *mentioned(fields)])
         return await self._transport.send(method, f"{self._path}/{route}", request_body(fields, self._document))
 
 

@@ -46,6 +46,8 @@ def test_a_loop_equals_its_unrolled_self(next_h, next_c, length, rng):
     unrolled = model_of(f"sum(sin([{stacked}] * xs)) + h{length} @ c{length}", values, nodes=formulas(**rounds))
     actual, expected = (model.backward("y", None, None, (), Context()) for model in (looped, unrolled))
     assert_close(actual["values"]["y"], expected["values"]["y"], 1e-10)
+    second = (model.whole("hessian", "y", None, True, (), Context())["matrix"][""] for model in (looped, unrolled))
+    assert_close(*second, 1e-9)
     for name in values:
         assert_close(actual["gradients"][name], expected["gradients"][name], 1e-10)
 

@@ -6,7 +6,7 @@ import pytest
 import gradwire as gw
 from gradwire_engine.core.operation import OPERATIONS
 from gradwire_engine.model.model import Context
-from support.graphs import assert_close, model_of, slope_along
+from support.graphs import assert_close, formulas, model_of, slope_along
 from support.op_table import TABLE, operands
 
 
@@ -37,3 +37,29 @@ def test_values_follow_numpy_and_gradients_finite_differences(expr, rng):
         for name in wrt:
             assert answer["gradients"][name].dtype == dtype
             assert_close(np.sum(answer["gradients"][name] * directions[name]), slopes[name], for_slopes)
+
+
+def is_smooth(expr):
+    values = operands(expr)
+    return any(x.dtype.kind == "f" for x in values.values()) and np.asarray(TABLE[expr](**values)).dtype.kind == "f"
+
+
+@pytest.mark.parametrize("expr", list(filter(is_smooth, TABLE)))
+def test_forward_mode_second_derivatives_and_batches(expr, rng):
+    """Each against reverse mode at single points, which the test above has vouched for."""
+    values = operands(expr)
+    name = next(name for name, x in values.items() if x.dtype.kind == "f")
+    model, x = model_of(expr, values, nodes=formulas(f="sum(sin(y))")), values[name]
+    direction = rng.standard_normal(x.shape)
+
+    def slope_at(point, **batch):
+        return model.backward("f", [name], None, (), model.context({name: point}, False, 0, **batch))["gradients"][name]
+
+    assert_close(
+        model.directional("jvp", "f", {name: direction}, (), Context())["tangent"][""],
+        np.sum(slope_at(x) * direction),
+        1e-9,
+    )
+    product = model.directional("hvp", "f", {name: direction}, (), Context())["products"][name]
+    assert_close(product, slope_along(slope_at, x, direction, 1e-7), 1e-4)
+    assert_close(slope_at([x, 0.9 * x], batch=[name]), [slope_at(x), slope_at(0.9 * x)], 1e-9)

@@ -182,6 +182,10 @@ TABLE = {
     "kl_div(a, p)": lambda a, p: special.rel_entr(p, np.exp(a)).sum() / 5,
     "nll_loss(a, ids)": lambda a, ids: picked(a, ids).mean(),
     "random_uniform(shape=[2], low=3, high=3) + random_normal(mean=1, std=0)": lambda: np.full(2, 4.0),
+    "grad(sin(a * p), a) + vjp(a^2, a, row)": lambda a, p, row: p * np.cos(a * p) + 2 * a * row,
+    "jvp(tanh(a @ row), row, p[0])": lambda a, row, p: a @ p[0] / np.cosh(a @ row) ** 2,
+    "jacobian(a @ row^2, row)": lambda a, row: 2 * a * row,
+    "hessian(sum(exp(u @ row / 4)), row)": lambda u, row: u.T * np.exp(u @ row / 4) @ u / 16,
     "categorical(a, top_k=1)": lambda a: a.argmax(1),
     "cross_entropy(a, p)": lambda a, p: -(p * special.log_softmax(a, 1)).sum(1).mean(),
 }

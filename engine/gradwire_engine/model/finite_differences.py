@@ -16,7 +16,7 @@ _RANDOM_DIRECTIONS = 20
 
 
 def worst_errors(model: Model, of: str, wrt: Sequence[str] | None, context: Context) -> tuple[bool, dict[str, float]]:
-    """Whether all agree, and each leaf's worst relative error. A node that is not a scalar is summed with random weights."""
+    """Whether all agree, and each leaf's worst relative error. The node's elements are summed with random weights."""
     names, rng = model.variables(wrt), np.random.default_rng(0)
     y = model.forward([of], context)["values"][of]
     weights = rng.uniform(0.5, 1.5, y.shape).astype(np.float32)
@@ -67,7 +67,8 @@ class _Probe:
             )
             high, low = self._terms(ahead), self._terms(behind)
             measured, claimed = np.sum(high - low), np.sum(self._gradient * (ahead.astype(float) - behind))
-            rounding = 4 * self._eps * np.sum(abs(high) + abs(low))
+            # A smaller step is for sharp bends. It gets no more allowance for rounding, or it would pass anything.
+            rounding = 8 * self._eps * np.linalg.norm(high) * min(factor, 1)
             error = abs(measured - claimed) / (max(abs(measured), abs(claimed)) + rounding / self._tolerance or 1)
             best = min(best, error)
             if best <= self._tolerance:
@@ -76,4 +77,4 @@ class _Probe:
 
     def _terms(self, point: Array) -> Array:
         context = replace(self._context, inputs={**self._context.inputs, self._name: point})
-        return np.asarray(self._model.forward([self._of], context)["values"][self._of], float) * self._weights
+        return np.asarray(self._model.forward([self._of], context)["values"][self._of] * self._weights.astype(float))

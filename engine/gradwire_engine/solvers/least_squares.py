@@ -58,32 +58,40 @@ class Fitting(Search):
             return self._result(converged, reason, turn), reason != CANCELLED
 
     def _solve(self) -> tuple[bool, str]:
-        def residuals(point: Array) -> Array:
-            return np.append(self._gain * self._norm(point), np.zeros(len(point)))
+        """First in the caller's units. Where those differ widely, SciPy stops early, so it goes on in even ones."""
+        units, budget = np.ones_like(self.best), self.max_iterations
+        while budget > 0:
+            before = self.best_loss
+            try:
+                outcome = self._descend(units, budget)
+            except FloatingPointError:
+                return False, "it reached a point at which the model's slopes are not finite"
+            if outcome.status < 1:
+                break
+            jacobian = self._rotated(self.best)
+            lengths = np.linalg.norm(jacobian, axis=0)
+            is_level = (abs(jacobian[0]) <= 10 * math.sqrt(self._settings.tolerance or self.eps) * lengths).all()
+            is_stuck = budget < self.max_iterations and self.best_loss >= before * (1 - 1e-6)
+            if is_level or is_stuck or self.best_loss == 0:
+                return True, _REASONS.get(outcome.status, _REASONS[3])
+            units = np.ldexp(1.0, np.frexp(math.sqrt(self.best_loss))[1] - np.frexp(lengths)[1])
+            budget -= outcome.nfev
+        return False, f"it ran out of its {self.max_iterations} iterations"
 
-        def jacobian(point: Array) -> Array:
+    def _descend(self, units: Array, budget: int) -> optimize.OptimizeResult:
+        def residuals(z: Array) -> Array:
+            return np.append(self._gain * self._norm(z * units), np.zeros(len(z)))
+
+        def jacobian(z: Array) -> Array:
             self.iterations += 1
-            if not np.isfinite(rotated := self._rotated(point)).all():
+            if not np.isfinite(rotated := self._rotated(z * units)).all():
                 raise FloatingPointError
-            return self._gain * rotated
+            return np.asarray(self._gain * rotated * units)
 
-        tolerance = self._settings.tolerance or 1e-15
-        try:
-            outcome = optimize.least_squares(
-                residuals,
-                self.best,
-                jacobian,
-                (self.low, self.high),
-                ftol=tolerance,
-                xtol=tolerance,
-                gtol=1e-15,
-                max_nfev=self.max_iterations,
-            )
-        except FloatingPointError:
-            return False, "it reached a point at which the model's slopes are not finite"
-        if outcome.status < 1:
-            return False, f"it ran out of its {self.max_iterations} iterations"
-        return True, _REASONS.get(outcome.status, _REASONS[3])
+        tolerance, bounds = self._settings.tolerance or 1e-15, (self.low / units, self.high / units)
+        return optimize.least_squares(
+            residuals, self.best / units, jacobian, bounds, ftol=tolerance, xtol=tolerance, gtol=1e-15, max_nfev=budget
+        )
 
     def _evaluate(self, point: Array, with_columns: bool) -> Answer:
         settings = self._settings
@@ -118,9 +126,8 @@ class Fitting(Search):
             for label in labels[np.minimum(self.best - self.low, self.high - self.best) <= reach]
         ]
         if undetermined:
-            warnings.append(
-                f"the data cannot tell {', '.join(undetermined)} {'apart' if len(undetermined) > 1 else 'at all'}; fix a parameter, or change the model"
-            )
+            trouble = "cannot be told apart by" if len(undetermined) > 1 else "has no effect on"
+            warnings.append(f"{', '.join(undetermined)} {trouble} these data; fix a parameter, or change the model")
         if not (uncertainty.dof or settings.absolute_sigma):
             warnings.append("there are no more observations than parameters, so the scatter is unknown")
         prediction = self._prediction(uncertainty)

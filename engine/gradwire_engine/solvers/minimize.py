@@ -106,9 +106,8 @@ class Minimization(Search):
 
     def _product(self, point: Array, direction: Array) -> Array:
         tangents = self.split(direction, fixed=0.0)
-        return self.joined(self.model.directional("hvp", self._loss, tangents, (), self.at(point))["products"])[
-            self.free
-        ]
+        products = self.model.directional("hvp", self._loss, tangents, (), self.at(point))["products"]
+        return self.joined(products).compress(self.free)
 
     def _hessian(self, point: Array) -> Array:
         matrix = self.model.whole("hessian", self._loss, self.names, True, (), self.at(point))["matrix"][""]

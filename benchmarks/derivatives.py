@@ -1,0 +1,56 @@
+"""Three Gaussian peaks at a million points: what derivatives cost, and a whole fit beside `curve_fit`."""
+
+import numpy as np
+from harness import seconds, seconds_each, server
+from scipy.optimize import curve_fit
+
+import gradwire as gw
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.model import Context, Model
+from gradwire_engine.runtime.team import Team
+
+TRUTH = np.array([3, 2, 0.5, 2, 5, 0.8, 4, 7.5, 0.6])
+START = TRUTH * np.tile([0.8, 1.05, 1.2], 3)
+
+
+def peaks(x: np.ndarray, *p: float) -> np.ndarray:
+    return sum(p[k] * np.exp(-0.5 * ((x - p[k + 1]) / p[k + 2]) ** 2) for k in (0, 3, 6))
+
+
+def costs(nodes: list[dict[str, object]]) -> None:
+    """In the engine: over the wire, a Jacobian's 72 MB would hide what is measured."""
+    model, context = Model(Graph(nodes), team=Team()), Context()
+    calls = {
+        "residuals": lambda: model.forward(["r"], context),
+        "Jacobian": lambda: model.whole("jacobian", "r", None, True, (), context),
+        "gradient": lambda: model.backward("loss", None, None, (), context),
+        "Hessian-vector product": lambda: model.directional("hvp", "loss", {"p": TRUTH}, (), context),
+    }
+    ms = {name: seconds_each(lambda count, f=f: all(f() for _ in range(count))) * 1e3 for name, f in calls.items()}
+    for name, unit in (("Jacobian", "residuals"), ("Hessian-vector product", "gradient")):
+        print(f"{name} {ms[name]:.1f} ms, {unit} {ms[unit]:.1f} ms: {ms[name] / ms[unit]:.1f} times")
+
+
+def fits(client: gw.Client, nodes: list[dict[str, object]], x: np.ndarray, y: np.ndarray) -> None:
+    """Ours is the first fit on its server, so it includes loading SciPy and compiling."""
+    with client.session(nodes) as session:
+        ours = seconds(lambda: session.least_squares("r", progress=False))
+        theirs = min(seconds(lambda: curve_fit(peaks, x, y, START)) for _ in range(3))
+        np.testing.assert_allclose(session.tensors()["p"], curve_fit(peaks, x, y, START)[0], rtol=1e-6)
+    print(f"fit {ours:.2f} s, curve_fit {theirs:.2f} s: {theirs / ours:.1f} times as fast")
+
+
+def main() -> None:
+    x = np.linspace(0, 10, 10**6)
+    y = peaks(x, *TRUTH) + np.random.default_rng(0).normal(0, 0.1, x.size)
+    model = " + ".join(f"p[{k}] * exp(-0.5 * ((x - p[{k + 1}]) / p[{k + 2}])^2)" for k in (0, 3, 6))
+    nodes = [{"name": name, "op": "input", "value": value} for name, value in (("x", x), ("y", y))]
+    nodes += [{"name": "p", "op": "parameter", "value": START}, {"name": "r", "expr": f"{model} - y"}]
+    nodes += [{"name": "loss", "expr": "sum(r^2)"}]
+    costs(nodes)
+    with server() as client:
+        fits(client, nodes, x, y)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""From a call's arguments to a message: tensors become names, and values arrays."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradwire._document import Document, NodeData, Ref
+from gradwire_engine.core.arrays import SparseGradient, parse_array
+from gradwire_engine.core.dtypes import DTYPES, Array, FloatType
+from gradwire_engine.core.errors import blaming
+from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.solvers.settings import EarlyStopping, Method, Penalty, Validation
+
+Refs: TypeAlias = Ref | Sequence[Ref]
+# By tensor or by name. A mapping's key type is invariant, so naming both would refuse a plain dict of either.
+Values: TypeAlias = Mapping[Any, ArrayLike]
+# Type checkers read a list of JSON nodes with different fields as a list of objects.
+Nodes: TypeAlias = Tensor | NodeData | Sequence[object]
+
+
+class CallOptions(TypedDict, total=False):
+    inputs: Values
+    """Values for this call alone. They may stand in for parameters too."""
+    training: bool
+    seed: int
+    check_finite: bool
+
+
+class ReadOptions(CallOptions, total=False):
+    batch: Sequence[Ref]
+    """These inputs or tangents carry one more leading axis, and so does every result."""
+    nodes: Nodes
+    """JSON nodes that the call's names refer to. A session adds them to its graph."""
+    dtype: FloatType
+    """The graph's type, where there is no session."""
+
+
+class TrainOptions(CallOptions, total=False):
+    steps: int
+    epochs: int
+    batch_size: int
+    over: str
+    shuffle: bool
+    metrics: Sequence[Ref]
+    validation: Validation | float
+    early_stopping: EarlyStopping
+    workers: int
+    parallel: Literal["synchronous", "hogwild"]
+
+
+class SearchOptions(TypedDict, total=False):
+    bounds: Mapping[Any, tuple[ArrayLike | None, ArrayLike | None]]
+    max_iterations: int
+    tolerance: float
+
+
+class MinimizeOptions(CallOptions, SearchOptions, total=False):
+    wrt: Sequence[Ref]
+    method: Method
+
+
+class FitOptions(SearchOptions, total=False):
+    penalty: Penalty
+    penalty_scale: float
+    absolute_sigma: bool
+
+
+class LeastSquaresOptions(CallOptions, FitOptions, total=False):
+    wrt: Sequence[Ref]
+
+
+def listed(refs: Refs | None) -> list[Ref] | None:
+    return [refs] if isinstance(refs, Tensor | str) else None if refs is None else list(refs)
+
+
+def flattened(groups: Iterable[Nodes]) -> list[Any]:
+    return [node for group in groups for node in (group if isinstance(group, list | tuple) else [group])]
+
+
+def mentioned(value: object) -> list[Tensor]:
+    """The tensors in a request."""
+    if isinstance(value, Mapping):
+        return [
+            *mentioned(list(value)),
+            *(x for key, item in value.items() for x in mentioned(list(item) if key in _BY_NODE and item else item)),
+        ]
+    if isinstance(value, list | tuple):
+        return [item for item in value if isinstance(item, Tensor)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+_BY_NODE = frozenset(("inputs", "tensors", "gradients", "tangents"))
+
+
+def request_body(fields: Mapping[Any, Any], document: Document) -> dict[str, Any]:
+    body: dict[str, Any] = {}
+    for key, value in fields.items():
+        if value is None:
+            continue
+        if key in _BY_NODE:
+            value = {(name := document.name(ref)): outgoing(name, array) for ref, array in value.items()}
+        elif key == "cotangent":
+            value = outgoing(key, value)
+        elif key == "predict":
+            value = request_body(value, document)
+        elif isinstance(value, Mapping):
+            value = {document.name(ref): item for ref, item in value.items()}
+        elif isinstance(value, list | tuple):
+            value = [document.name(item) if isinstance(item, Tensor) else item for item in value]
+        body[key] = document.name(value) if isinstance(value, Tensor) else value
+    return body
+
+
+def outgoing(name: str, value: ArrayLike) -> Array | SparseGradient:
+    """A caller's value as an array that can be packed. The server casts it to the node's type."""
+    if isinstance(value, SparseGradient):
+        return value
+    with blaming(name):
+        array = parse_array(value)
+    if array.dtype.name in DTYPES:
+        return array.astype(array.dtype.name, copy=False)  # in this machine's byte order
+    return array.astype(np.int64 if np.can_cast(array.dtype, np.int64) else np.float64)

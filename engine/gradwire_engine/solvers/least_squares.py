@@ -21,6 +21,7 @@ from gradwire_engine.solvers.settings import Covariance, FitResult, LeastSquares
 from gradwire_engine.solvers.uncertainty import Uncertainty
 
 _REASONS = {1: "the gradient is zero", 2: "the sum of squares no longer falls", 3: "the parameters no longer change"}
+_WELL_CONDITIONED = 1e3
 _QR_ROWS = 2048  # a block that stays in the cache
 
 
@@ -30,8 +31,9 @@ class Fitting(Search):
         self._settings = settings
         self._latest: tuple[Array, Array] | None = None
         self._observations, self._rss = 0, math.inf
-        norm = self._norm(self.best)
-        if not (math.isfinite(norm) and np.isfinite(self._rotated(self.best)).all()):
+        with np.errstate(all="ignore"):
+            is_finite = math.isfinite(norm := self._norm(self.best)) and np.isfinite(self._rotated(self.best)).all()
+        if not is_finite:
             model.backward(settings.residuals, self.names, 1, (), replace(self.at(self.best), check_finite=True))
             raise NonFiniteError(
                 f"node {quote(settings.residuals)}: its squares or slopes overflow at the start",
@@ -111,7 +113,10 @@ class Fitting(Search):
             columns = self._evaluate(point, with_columns=True)["columns"]
             residuals, jacobian = columns["residuals"], columns["jacobian"]
             self._observations = len(residuals)
-            triangle = _triangle([residuals, *(row for row, free in zip(jacobian, self.free, strict=True) if free)])
+            triangle = _triangle(
+                residuals.astype(float, copy=False),
+                np.asarray(jacobian if self.free.all() else jacobian[self.free], float),
+            )
             self._latest = point.copy(), math.copysign(1, triangle[0, 0]) * triangle[:, 1:]
         return self._latest[1]
 
@@ -155,11 +160,23 @@ class Fitting(Search):
         return Prediction(value=value, standard_error=error, lower=lower, upper=upper, level=request.level)
 
 
-def _triangle(columns: list[Array]) -> Array:
-    """R of the QR factorisation, a block of rows at a time, each under the triangle so far."""
-    width, rows = len(columns), max(_QR_ROWS, len(columns))
-    triangle = np.zeros((width, width))
-    for start in range(0, len(columns[0]), rows):
-        block = np.array([column[start : start + rows] for column in columns], float).T
-        triangle = linalg.lapack.dtpqrt(0, min(width, 4), triangle, block, overwrite_b=True)[0]
+def _triangle(first: Array, others: Array) -> Array:
+    """R of the QR factorisation of these columns, which lie as rows.
+
+    The columns' inner products give it four times as fast, but with twice the digits lost, so they serve only while
+    few are. Otherwise it goes a block of rows at a time, each under the triangle so far.
+    """
+    cross = others @ first
+    products = np.block([[first @ first, cross], [cross[:, None], others @ others.T]])
+    triangle, failed = linalg.lapack.dpotrf(products)
+    if (
+        not failed
+        and np.isfinite(scaled := triangle / np.sqrt(products.diagonal())).all()
+        and np.linalg.cond(scaled) < _WELL_CONDITIONED
+    ):
+        return triangle
+    triangle, rows = np.zeros_like(products), max(_QR_ROWS, len(products))
+    for start in range(0, len(first), rows):
+        block = np.vstack([first[start : start + rows], others[:, start : start + rows]]).T
+        triangle = linalg.lapack.dtpqrt(0, min(len(products), 4), triangle, block, overwrite_b=True)[0]
     return triangle

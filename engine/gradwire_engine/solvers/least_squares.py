@@ -168,6 +168,7 @@ def _triangle(first: Array, others: Array) -> Array:
     """
     cross = others @ first
     products = np.block([[first @ first, cross], [cross[:, None], others @ others.T]])
+    triangle: Array
     triangle, failed = linalg.lapack.dpotrf(products)
     if (
         not failed

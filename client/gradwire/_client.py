@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from gradwire._derivatives import Derivatives
 from gradwire._document import Document, Ref
-from gradwire._fits import MODEL, RESIDUALS, Fit, curve_nodes
+from gradwire._fits import MODEL, RESIDUALS, Fit, check_pairing, curve_nodes
 from gradwire._modes import Awaiting, Blocking, call
 from gradwire._requests import FitOptions, Nodes, ReadOptions, Refs, flattened, listed, mentioned, request_body
 from gradwire._results import Arrays, Backward, Forward
@@ -107,6 +107,7 @@ class BaseClient(Derivatives, Generic[S]):
         """
         session = await BaseClient.session.coroutine(self, curve_nodes(formula, data, start, fixed, sigma))
         try:
+            check_pairing(session._document.known)
             options.setdefault("absolute_sigma", sigma is not None)
             band = None if predict is None else MODEL
             fit = await BaseSession.least_squares.coroutine(

@@ -11,12 +11,13 @@ from gradwire._document import Ref
 from gradwire._requests import outgoing
 from gradwire._results import Arrays, incoming
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, quote, unknown
-from gradwire_engine.core.sizes import show
-from gradwire_engine.formulas.parser import Formula
+from gradwire_engine.core.errors import GraphError, quote, suggestion, unknown
+from gradwire_engine.core.sizes import mismatch, show
+from gradwire_engine.formulas.parser import WORDS, Formula
 from gradwire_engine.solvers.settings import FitResult, MinimizeResult
+from gradwire_server.protocol.messages import NodeInfo
 
-MODEL, RESIDUALS, SIGMA = "fit.model", "fit.residuals", "fit.sigma"
+MODEL, RESPONSE, RESIDUALS, SIGMA = "fit.model", "fit.response", "fit.residuals", "fit.sigma"
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def curve_nodes(
     response, tilde, model = (part.strip() for part in formula.partition("~"))
     if not (tilde and response and model):
         raise GraphError(f"expected a formula such as 'y ~ a * exp(-b * x)', got {quote(formula)}", code="bad_formula")
+    fixed = [fixed] if isinstance(fixed, str) else fixed
     for name in set(fixed) - start.keys():
         raise unknown("parameter", name, start)
     if isinstance(sigma, str) and sigma not in data:
@@ -116,6 +118,9 @@ def curve_nodes(
     for name in start.keys() - used.keys():
         raise GraphError(f"start has {quote(name)}, which the formula does not use")
     columns = {name: data[name] for name in used if name in data and name not in start}
+    for name in (name for name in used if name not in columns and name not in start and name not in WORDS):
+        hint = suggestion(name, [*map(str, data), *start])
+        raise GraphError(f"{quote(name)} is neither a column nor a parameter with a start{hint}", code="unknown_node")
     columns |= {} if sigma is None else {SIGMA: data[sigma] if isinstance(sigma, str) else sigma}
     nodes: list[dict[str, object]] = []
     for name, column in columns.items():
@@ -128,9 +133,17 @@ def curve_nodes(
         {"name": name, "op": "parameter", "value": outgoing(name, value), "requires_grad": name not in fixed}
         for name, value in start.items()
     ]
-    difference = f"{MODEL} - ({response})"
+    difference = f"{MODEL} - {RESPONSE}"
     return [
         *nodes,
         {"name": MODEL, "expr": model},
+        {"name": RESPONSE, "expr": response},
         {"name": RESIDUALS, "expr": difference if sigma is None else f"({difference}) / {SIGMA}"},
     ]
+
+
+def check_pairing(nodes: Mapping[str, NodeInfo]) -> None:
+    """A column of [n, 1] against one of [n] would broadcast into a fit of every pair of rows."""
+    if len(nodes[RESIDUALS].shape) > len(nodes[RESPONSE].shape) > 0 or nodes[RESIDUALS].shape.count("rows") > 1:
+        model, response = (show([size or "?" for size in nodes[name].shape]) for name in (MODEL, RESPONSE))
+        raise mismatch(f"the model has shape {model} and the response {response}; give each column one axis")

@@ -128,10 +128,40 @@ def test_minimize_backs_off_from_points_that_are_not_finite(client):
     assert (result.converged, result.parameters[x]) == (True, pytest.approx(0.01))
 
 
+@pytest.mark.parametrize(
+    ("expr", "method"),
+    [
+        ("(a - 3)^2 + (b / 1e9 - 3)^2", "L-BFGS-B"),
+        ("1e-20 * ((a - 3)^2 + (b / 1e9 - 3)^2)", "BFGS"),
+        ("huber_loss([a, b / 1e9], 3)", "Newton-CG"),
+    ],
+)
+def test_minimize_does_not_stop_early_for_the_sake_of_units(client, expr, method):
+    session = client.session(gw.parameter("a", 1), gw.parameter("b", 1e9), {"name": "f", "expr": expr})
+    result = session.minimize("f", method=method)
+    assert (result.converged, result.parameters["a"], result.parameters["b"]) == (
+        True,
+        pytest.approx(3, 1e-3),
+        pytest.approx(3e9, 1e-3),
+    )
+
+
+def test_a_start_that_is_far_too_small(client):
+    assert client.fit("y ~ a * x", {"x": [1, 2], "y": [1e18, 2e18]}, {"a": 1}).parameters["a"] == pytest.approx(1e18)
+
+
+def test_slips_in_a_fit_are_explained(client, data):
+    with pytest.raises(gw.GraphError, match="give each column one axis"):
+        client.fit(DECAY, data | {"x": data["x"][:, None]}, START)
+    with pytest.raises(gw.GraphError, match="'b' is neither a column nor a parameter"):
+        client.fit(DECAY, data, {"a": 1})
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "BFGS"])
 @pytest.mark.parametrize("expr", ["log(x)", "-x", "-exp(x)"])
-def test_a_loss_with_no_minimum_does_not_converge(client, expr):
+def test_a_loss_with_no_minimum_does_not_converge(client, expr, method):
     session = client.session([{"name": "x", "op": "parameter", "value": 1}, {"name": "f", "expr": expr}])
-    assert not session.minimize("f", max_iterations=300).converged
+    assert not session.minimize("f", method=method, max_iterations=300).converged
     assert np.isfinite(session.tensors()["x"])
 
 

@@ -97,6 +97,13 @@ def test_check_against_finite_differences(expr, ok, x, dtype):
     assert worst_errors(model_of(expr, {"x": x}, dtype), "y", None, Context())[0] == ok
 
 
+@pytest.mark.parametrize(
+    ("expr", "ok"), [("sum((x - 1)^3)", True), ("(x[1] - x[0]^2)^2", True), ("stop_gradient(x)", False)]
+)
+def test_check_where_the_gradient_is_zero(expr, ok):
+    assert worst_errors(model_of(expr, {"x": [1, 1]}), "y", None, Context())[0] == ok
+
+
 def oscillator(steps):
     body = formulas(pull="-k^2 * x")
     ode = node(

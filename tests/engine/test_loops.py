@@ -114,3 +114,44 @@ def test_a_wrong_loop_is_explained(changes, words):
     loop = node("loop", "scan", carry={"h": "x"}, length=3, body=formulas(new="2 * h"), next={"h": "new"})
     with pytest.raises(GraphError, match=re.escape(words)):
         Graph([node("x", "input", shape=[2]), loop | changes])
+
+
+def test_a_counter_can_index():
+    loop = node(
+        "loop",
+        "scan",
+        carry={"k": 0, "s": 0},
+        length=3,
+        body=formulas(k2="k + 1", s2="10 * s + w[k]"),
+        next={"k": "k2", "s": "s2"},
+    )
+    assert model_of("loop.s", {"w": [1, 2, 3]}, nodes=[loop]).forward(["y"], Context())["values"]["y"] == 123
+
+
+def test_widening_passes_along_many_carries():
+    loop = node(
+        "loop",
+        "scan",
+        carry=dict.fromkeys("abcde", 0),
+        length=6,
+        body=formulas(n="a + w"),
+        next=dict(zip("abcde", "nabcd", strict=True)),
+    )
+    assert model_of("loop.e", {"w": [1, 2]}, nodes=[loop]).forward(["y"], Context())["values"]["y"].tolist() == [2, 4]
+
+
+def test_nested_loops_in_a_batch_and_to_second_order():
+    body = formulas(da="-a", db="a - w * b")
+    ode = node("ode", "odeint", state={"a": 1, "b": 0}, rates={"a": "da", "b": "db"}, times="ts", body=body, steps=100)
+    exact = formulas(exact="(exp(-1) - exp(-w)) / (w - 1)")
+    model = model_of("ode.b[1] + 0 * ode.a[1]", {"w": 2, "ts": [0, 1]}, nodes=[ode, *exact])
+    points = model.context({"w": [2, 3]}, False, 0, ["w"])
+    actual, expected = (model.whole("hessian", name, ["w"], True, (), points) for name in ("y", "exact"))
+    assert_close(actual["matrix"][""], expected["matrix"][""], 1e-7)
+    assert_close(actual["values"]["y"], expected["values"]["exact"], 1e-7)
+
+
+def test_a_derivative_by_another_result_of_the_loop_is_refused():
+    loop = node("loop", "scan", carry={"h": "w"}, length=2, body=formulas(n="h * w"), next={"h": "n"}, collect=["n"])
+    with pytest.raises(GraphError, match="not computed from"):
+        model_of("grad(loop.h, loop.n)", {"w": 2}, nodes=[loop])

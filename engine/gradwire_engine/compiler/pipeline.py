@@ -7,7 +7,7 @@ from typing import cast
 from gradwire_engine.codegen.machine import Vectors, host_vectors
 from gradwire_engine.compiler import fixed_kernels, linalg, matmul, scan  # noqa: F401 - they register their lowerings
 from gradwire_engine.compiler.fusion import fuse
-from gradwire_engine.compiler.loops import instructions_for
+from gradwire_engine.compiler.kernel_layout import instructions_for
 from gradwire_engine.compiler.lowering import Lowering
 from gradwire_engine.compiler.plan import Guard, Plan
 from gradwire_engine.compiler.program import Port, Program

@@ -138,3 +138,8 @@ def ancestry(tensors: Iterable[Tensor], *, stop: Callable[[Node], bool] | None =
             seen.add(node)
             pending.extend([tensor.node for tensor in node.inputs])
     return sorted(seen, key=lambda node: node.serial)
+
+
+def used_by(y: Tensor, since: int = 0) -> set[Tensor]:
+    """`y` and the tensors that it is computed from, by nodes whose serials are at least `since`."""
+    return {y, *(x for node in ancestry([y], stop=lambda node: node.serial < since) for x in node.inputs)}

@@ -42,8 +42,8 @@ _INFIX: dict[str, tuple[int, str]] = {
 }
 _PREFIXES = {"-": "negative", "+": "identity", "~": "bitwise_invert"}
 _TRANSPOSES = {"T": "transpose", "mT": "matrix_transpose"}
-_WORDS: dict[str, Value] = {"pi": math.pi, "inf": math.inf, "nan": math.nan, "None": None, "null": None}
-_WORDS |= {"True": True, "true": True, "False": False, "false": False}
+WORDS: dict[str, Value] = {"pi": math.pi, "inf": math.inf, "nan": math.nan, "None": None, "null": None}
+WORDS |= {"True": True, "true": True, "False": False, "false": False}
 # Arithmetic on bare numbers gives a bare number, so that `x * (1 / 3)` widens `x` no more than `x * 0.5` does.
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -182,8 +182,8 @@ class _Reader:
             value = self.names[name]
             self._borrowed.update(map(id, [value, *value] if isinstance(value, tuple) else [value]))
             return self.transposed(value, token.text[len(name) + 1 :])
-        if name in _WORDS:
-            return _WORDS[name]
+        if name in WORDS:
+            return WORDS[name]
         if name in _HINTS:
             raise self.unexpected(token, "a name")
         owner, _, method = name.rpartition(".")
@@ -254,7 +254,7 @@ class _Reader:
             token = self.next
             if token.kind == "text":
                 return self.take().text[1:-1]
-            if token.kind == "name" and token.text not in _WORDS:
+            if token.kind == "name" and token.text not in WORDS:
                 if self.tokens[self.at + 1].text not in (",", ")", "]"):
                     raise self.error(token, "an attribute cannot be computed from nodes")
                 return self.take().text
@@ -294,7 +294,7 @@ class _Reader:
         if self.next.text == ":" or (self.next.text in (",", "]") and self.tokens[self.at - 1].text == ":"):
             return None
         neighbours = [token.text for token in self.tokens[self.at - 1 : self.at + 2 : 2]]
-        if self.next.kind == "name" and self.next.text not in _WORDS and ":" in neighbours:
+        if self.next.kind == "name" and self.next.text not in WORDS and ":" in neighbours:
             if neighbours[1] not in (":", ",", "]"):
                 raise self.error(self.next, "a slice's bound is a whole number or a size's name, with no arithmetic")
             return self.take().text

@@ -158,12 +158,15 @@ def _for_each(variables: FirstValues, noun: str, nodes: Mapping[str, str], field
 
 
 def _check_depth(fields: Mapping[str, Any]) -> None:
-    level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH + 1):
-        bodies = [node.get("body") for node in level if isinstance(node, Mapping)]
-        level = [node for body in bodies if isinstance(body, list) for node in body]
-    if level:
-        raise GraphError(f"loops nest at most {MAX_DEPTH} deep", code="too_deep")
+    """Building a loop may build its body several times, so depth is costly. An odeint is three loops."""
+    pending: list[tuple[object, int]] = [(fields, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, Mapping) and isinstance(body := node.get("body"), list):
+            depth += 3 if node.get("op") == "odeint" else 1
+            if depth > MAX_DEPTH:
+                raise GraphError(f"loops nest at most {MAX_DEPTH} deep, and an odeint counts as 3", code="too_deep")
+            pending += [(inner, depth) for inner in body]
 
 
 KINDS.update(scan=ScanDeclaration, odeint=OdeintDeclaration)

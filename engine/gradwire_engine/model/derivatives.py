@@ -30,6 +30,17 @@ class _Directional(Derivative):
 
 
 @dataclass(frozen=True)
+class _SecondOrder(Derivative):
+    def check(self, graph: Graph) -> None:
+        super().check(graph)
+        check_scalar(graph, self.of, "a Hessian's node")
+
+    def slopes(self, trace: Trace) -> tuple[list[Tensor], list[Tensor]]:
+        y, inputs = self.ends(trace)
+        return gradients(y, full(y.shape, 1, y.dtype), inputs), inputs
+
+
+@dataclass(frozen=True)
 class Jvp(_Directional):
     def plan(self, trace: Trace) -> Plan:
         results, (y, inputs) = values_of(trace, self.computed()), self.ends(trace)
@@ -37,16 +48,11 @@ class Jvp(_Directional):
 
 
 @dataclass(frozen=True)
-class Hvp(_Directional):
+class Hvp(_Directional, _SecondOrder):
     """The Hessian is symmetric, so its product with a vector is the gradient's own reverse pass."""
 
-    def check(self, graph: Graph) -> None:
-        super().check(graph)
-        check_scalar(graph, self.of, "a Hessian's node")
-
     def plan(self, trace: Trace) -> Plan:
-        results, (y, inputs) = values_of(trace, self.computed()), self.ends(trace)
-        slopes = gradients(y, full(y.shape, 1, y.dtype), inputs)
+        results, (slopes, inputs) = values_of(trace, self.computed()), self.slopes(trace)
         products = or_zeros(pull_back(slopes, self.tangents(trace), inputs), inputs)
         return Plan(results | {("products", name): product for name, product in zip(self.wrt, products, strict=True)})
 
@@ -66,16 +72,11 @@ class Jacobian(Derivative):
 
 
 @dataclass(frozen=True)
-class Hessian(Derivative):
+class Hessian(_SecondOrder):
     flat: bool
 
-    def check(self, graph: Graph) -> None:
-        super().check(graph)
-        check_scalar(graph, self.of, "a Hessian's node")
-
     def plan(self, trace: Trace) -> Plan:
-        results, (y, inputs) = values_of(trace, self.computed()), self.ends(trace)
-        slopes = gradients(y, full(y.shape, 1, y.dtype), inputs)
+        results, (slopes, inputs) = values_of(trace, self.computed()), self.slopes(trace)
         results |= {("gradients", name): g for name, g in zip(self.wrt, slopes, strict=True)}
         matrix = jacobian_matrix(flat(slopes), inputs)
         if self.flat:

@@ -11,6 +11,7 @@ from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.model.model import Context, Model
 
 TOLERANCE = {"float64": 1e-6, "float32": 1e-2}
+_CHORD = 0.1
 _MOST_ELEMENTS = 100
 _RANDOM_DIRECTIONS = 20
 
@@ -62,14 +63,19 @@ class _Probe:
         """The least over several step sizes, since no one size suits every function."""
         best = math.inf
         for factor in (1, 0.1, 10, 0.01, 100, 0.001):
-            ahead, behind = (
-                np.asarray(self._x + h * factor * self._eps ** (1 / 3) * direction, self._x.dtype) for h in (1, -1)
-            )
+            step = factor * self._eps ** (1 / 3)
+            ahead, behind = (np.asarray(self._x + h * direction, self._x.dtype) for h in (step, -step))
             high, low = self._terms(ahead), self._terms(behind)
             measured, claimed = np.sum(high - low), np.sum(self._gradient * (ahead.astype(float) - behind))
             # A smaller step is for sharp bends. It gets no more allowance for rounding, or it would pass anything.
-            rounding = 8 * self._eps * np.linalg.norm(high) * min(factor, 1)
-            error = abs(measured - claimed) / (max(abs(measured), abs(claimed)) + rounding / self._tolerance or 1)
+            size = (
+                max(abs(measured), abs(claimed))
+                + 8 * self._eps * np.linalg.norm(high) * min(factor, 1) / self._tolerance
+            )
+            if abs(claimed) <= self._tolerance * size:  # at a stationary point, a slope is small only beside a chord's
+                far = self._terms(np.asarray(self._x + _CHORD * direction, self._x.dtype))
+                size += np.nan_to_num(abs(np.sum(far - high)) * step / _CHORD, posinf=0)
+            error = abs(measured - claimed) / (size or 1)
             best = min(best, error)
             if best <= self._tolerance:
                 break

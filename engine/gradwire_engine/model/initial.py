@@ -29,7 +29,8 @@ def grown(graph: Graph, name: str, table: Array | None, rows: int, seed: int) ->
     leaf = graph[name].node.op
     with blaming(name):
         if not isinstance(leaf, Parameter) or table is None or not table.ndim:
-            raise GraphError("only a parameter with rows can grow")
+            weight = f"; did you mean '{name}.weight'?" if f"{name}.weight" in graph.leaves else ""
+            raise GraphError(f"only a parameter with rows can grow{weight}")
         if rows < len(table):
             raise GraphError(f"it has {len(table)} rows and cannot shrink to {rows}")
         result = with_rows(table, rows)

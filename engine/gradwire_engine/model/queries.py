@@ -8,7 +8,7 @@ from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.errors import GraphError, blaming, quote
 from gradwire_engine.core.leaves import is_sparse
 from gradwire_engine.core.sizes import mismatch, show
-from gradwire_engine.core.tensor import Tensor, ancestry
+from gradwire_engine.core.tensor import Tensor, used_by
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.slots import COTANGENT
 from gradwire_engine.model.tracing import Query, Trace
@@ -27,9 +27,9 @@ def check_differentiable(graph: Graph, of: str, wrt: Sequence[str]) -> None:
                 raise GraphError(
                     f"it is {graph[name].dtype}, and only floats have derivatives", code="not_differentiable"
                 )
-    used = set(ancestry([graph[of]]))
+    used = used_by(graph[of])
     for name in wrt:
-        if name not in graph.leaves and graph[name].node not in used:
+        if name not in graph.leaves and graph[name] not in used:
             with blaming(name):
                 raise GraphError(f"{quote(of)} is not computed from it", code="not_differentiable")
 

@@ -1,4 +1,4 @@
-"""Attention layers. Sequences are [batch, time, features]. As in `torch.nn`, a true in a mask hides a key."""
+"""Attention layers. Sequences are [batch, time, features]. A `bool` mask hides keys; a float one is added."""
 
 import math
 from typing import Literal

@@ -11,7 +11,7 @@ from gradwire_engine.core.operation import as_argument
 from gradwire_engine.core.scope import current_scope, entering
 from gradwire_engine.core.sizes import Size, broadcast_shapes, differ, mismatch, shapes_differ, show
 from gradwire_engine.core.tensor import Node, Operand, Tensor, TensorType, ancestry
-from gradwire_engine.ops.arithmetic import identity
+from gradwire_engine.ops.arithmetic import astype, identity
 from gradwire_engine.ops.operands import with_rank
 from gradwire_engine.ops.shapes import bound, concat, stack
 from gradwire_engine.primitives.base import literal
@@ -23,8 +23,6 @@ from gradwire_engine.transforms import loops
 from gradwire_engine.transforms.expansion import expand
 
 Step: TypeAlias = Callable[..., tuple[Sequence[Operand], Sequence[Operand]]]
-
-_MOST_WIDENINGS = 4
 
 
 class Variable:
@@ -76,14 +74,27 @@ def scan(
 
     `step(*carried, *slices)` builds the body, and returns the next carried values and those to collect. The slices run
     along the first axis of `each`; with no sequence, `length` gives the number of rounds. A first value that is
-    narrower than the next, as 0 is, is widened, for which `step` is called again.
+    narrower than the next, as 0 is, is widened, for which `step` is called again. A whole number starts as a
+    float, unless the body needs an integer.
     """
-    scope = current_scope()
     initial, sequences = tensors_of(carry), tensors_of(each)
+    try:
+        return _recorded(step, initial, sequences, length)
+    except GraphError as error:
+        if error.code != "wrong_type" or not any(isinstance(x, int) for x in carry):
+            raise
+    counters = [astype(x, dtype="int64") if isinstance(x, int) else y for x, y in zip(carry, initial, strict=True)]
+    return _recorded(step, counters, sequences, length)
+
+
+def _recorded(
+    step: Step, initial: list[Tensor], sequences: list[Tensor], length: Size | None
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    scope = current_scope()
     with entering(replace(scope, used_sizes=set())) as counting:
         rounds = _length(sequences, length)
     types: list[TensorType] = [(x.shape, x.dtype) for x in initial]
-    for _ in range(_MOST_WIDENINGS):
+    for _ in range(2 * len(initial) + 2):  # a widening passes from one carry to the next in each try
         start = Node(Variable(), (), [*types, *((x.shape[1:], x.dtype) for x in sequences)])
         with entering(replace(scope, in_loop=True)):
             following, collected = map(tensors_of, step(*start.outputs))

@@ -24,18 +24,23 @@ def odeint(
     `rates(t, *state)` gives a list of each part's rate of change. `state` holds at `start`, by default the first time.
     From each time to the next, there are `steps` equal steps.
     """
+    if not isinstance(state, list | tuple):
+        raise GraphError("state is a list of parts, such as [y0], and rates(t, *state) gives a list as long")
     (times,), count = tensors_of([times]), len(state)
-    if times.ndim != 1 or steps < 1:
-        raise mismatch(f"expected a vector of times and at least 1 step, got shape {show(times.shape)} and {steps}")
+    if times.ndim != 1 or times.shape == (0,) or steps < 1:
+        raise mismatch(
+            f"times must be a vector with elements, and steps at least 1; got {show(times.shape)} and {steps}"
+        )
     (first_time,) = tensors_of([times[0] if start is None else start])
     offsets, weights = stack(0, 0.5, 0.5, 1), stack(1, 2, 2, 1)
 
     def one_step(h: Tensor, t: Tensor, *y: Tensor) -> Round:
         def stage(*values: Tensor) -> Round:
             *carried, offset, weight = values
-            slopes = tensors_of(rates(t + offset * h, *(a + offset * h * k for a, k in zip(y, carried, strict=False))))
-            if len(slopes) != count:
-                raise GraphError(f"the state has {count} parts, but there are {len(slopes)} rates")
+            given = rates(t + offset * h, *(a + offset * h * k for a, k in zip(y, carried, strict=False)))
+            if not isinstance(given, list | tuple) or len(given) != count:
+                raise GraphError(f"rates must give a list of {count}, one for each part of the state")
+            slopes = tensors_of(given)
             return [*slopes, *(total + weight * k for total, k in zip(carried[count:], slopes, strict=True))], []
 
         carried, _ = scan(stage, [zeros_like(a) for a in y + y], [offsets, weights])

@@ -44,7 +44,8 @@ def categorical(
 ) -> Tensor:
     """A class from each row of `softmax(logits / temperature)`; at temperature 0, the likeliest.
 
-    Only the `top_k` likeliest take part, and of those only the fewest whose probabilities reach `top_p`.
+    Only the `top_k` likeliest take part, and of those only the fewest whose probabilities reach `top_p`. Logits
+    are not checked: as in `argmax`, a NaN wins.
     """
     logits = with_rank(floating(logits), 1)
     if temperature == 0:

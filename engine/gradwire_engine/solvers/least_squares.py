@@ -61,11 +61,11 @@ class Fitting(Search):
 
     def _solve(self) -> tuple[bool, str]:
         """First in the caller's units. Where those differ widely, SciPy stops early, so it goes on in even ones."""
-        units, budget = np.ones_like(self.best), self.max_iterations
+        origin, units, budget = np.zeros_like(self.best), np.ones_like(self.best), self.max_iterations
         while budget > 0:
             before = self.best_loss
             try:
-                outcome = self._descend(units, budget)
+                outcome = self._descend(origin, units, budget)
             except FloatingPointError:
                 return False, "it reached a point at which the model's slopes are not finite"
             if outcome.status < 1:
@@ -77,22 +77,35 @@ class Fitting(Search):
             if is_level or is_stuck or self.best_loss == 0:
                 return True, _REASONS.get(outcome.status, _REASONS[3])
             units = np.ldexp(1.0, np.frexp(math.sqrt(self.best_loss))[1] - np.frexp(lengths)[1])
-            budget -= outcome.nfev
+            origin, budget = self.best, budget - outcome.nfev
         return False, f"it ran out of its {self.max_iterations} iterations"
 
-    def _descend(self, units: Array, budget: int) -> optimize.OptimizeResult:
+    def _descend(self, origin: Array, units: Array, budget: int) -> optimize.OptimizeResult:
+        def point(z: Array) -> Array:
+            return np.asarray(np.clip(origin + z * units, self.low, self.high))
+
         def residuals(z: Array) -> Array:
-            return np.append(self._gain * self._norm(z * units), np.zeros(len(z)))
+            return np.append(self._gain * self._norm(point(z)), np.zeros(len(z)))
 
         def jacobian(z: Array) -> Array:
             self.iterations += 1
-            if not np.isfinite(rotated := self._rotated(z * units)).all():
+            if not np.isfinite(rotated := self._rotated(point(z))).all():
                 raise FloatingPointError
             return np.asarray(self._gain * rotated * units)
 
-        tolerance, bounds = self._settings.tolerance or 1e-15, (self.low / units, self.high / units)
+        tolerance, bounds = (
+            self._settings.tolerance or 1e-15,
+            ((self.low - origin) / units, (self.high - origin) / units),
+        )
         return optimize.least_squares(
-            residuals, self.best / units, jacobian, bounds, ftol=tolerance, xtol=tolerance, gtol=1e-15, max_nfev=budget
+            residuals,
+            (self.best - origin) / units,
+            jacobian,
+            bounds,
+            ftol=tolerance,
+            xtol=tolerance,
+            gtol=1e-15,
+            max_nfev=budget,
         )
 
     def _evaluate(self, point: Array, with_columns: bool) -> Answer:
@@ -132,7 +145,7 @@ class Fitting(Search):
         ]
         if undetermined:
             trouble = "cannot be told apart by" if len(undetermined) > 1 else "has no effect on"
-            warnings.append(f"{', '.join(undetermined)} {trouble} these data; fix a parameter, or change the model")
+            warnings.append(f"{', '.join(undetermined)} {trouble} these data; try another start, or fix a parameter")
         if not (uncertainty.dof or settings.absolute_sigma):
             warnings.append("there are no more observations than parameters, so the scatter is unknown")
         prediction = self._prediction(uncertainty)
@@ -168,16 +181,15 @@ def _triangle(first: Array, others: Array) -> Array:
     """
     cross = others @ first
     products = np.block([[first @ first, cross], [cross[:, None], others @ others.T]])
-    triangle: Array
     triangle, failed = linalg.lapack.dpotrf(products)
     if (
         not failed
         and np.isfinite(scaled := triangle / np.sqrt(products.diagonal())).all()
         and np.linalg.cond(scaled) < _WELL_CONDITIONED
     ):
-        return triangle
+        return np.asarray(triangle)
     triangle, rows = np.zeros_like(products), max(_QR_ROWS, len(products))
     for start in range(0, len(first), rows):
         block = np.vstack([first[start : start + rows], others[:, start : start + rows]]).T
         triangle = linalg.lapack.dtpqrt(0, min(len(products), 4), triangle, block, overwrite_b=True)[0]
-    return triangle
+    return np.asarray(triangle)

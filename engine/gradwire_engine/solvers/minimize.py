@@ -20,6 +20,7 @@ _WITHOUT_GRADIENTS = {"Nelder-Mead", "Powell", "COBYLA", "COBYQA"}
 _WITH_PRODUCTS = {"Newton-CG", "trust-ncg", "trust-krylov", "trust-constr"}
 _WITH_HESSIANS = {"dogleg", "trust-exact"}
 _WITH_BOUNDS = _WITHOUT_GRADIENTS | {"L-BFGS-B", "TNC", "SLSQP", "trust-constr"}
+_MOST_ATTEMPTS = 4
 
 
 class Minimization(Search):
@@ -35,12 +36,13 @@ class Minimization(Search):
         if not all(np.isfinite(part).all() for part in self._exactly(self.best)):
             model.backward(self._loss, self.names, None, (), replace(self.at(self.best), check_finite=True))
         self._evaluate(self.best)
+        self._start, self._first_loss = self.best, self.best_loss
 
     def run(self, turn: Turn, is_cancelled: Callable[[], bool]) -> tuple[MinimizeResult, bool]:
         self.is_cancelled = is_cancelled
         try:
             with np.errstate(all="ignore"):
-                converged, reason = self._verdict(self._solve())
+                converged, reason = self._solve()
         except Cancelled:
             converged, reason = False, CANCELLED
         except (ValueError, ArithmeticError) as error:  # SciPy's own linear algebra met a NaN or an infinity
@@ -53,34 +55,74 @@ class Minimization(Search):
         )
         return result, reason != CANCELLED
 
-    def _solve(self) -> Any:
-        method, tolerance = self._method, self._settings.tolerance
-        options: dict[str, float] = {"maxfun" if method == "TNC" else "maxiter": self.max_iterations}
+    def _solve(self) -> tuple[bool, str]:
+        """SciPy's tests depend on the caller's units, so its verdict is put to a probe that does not.
+
+        If the loss can still fall, it starts again in units of the point's and the gradient's own sizes.
+        """
+        units, gain = np.ones_like(self.best), 1.0
+        for _ in range(_MOST_ATTEMPTS):
+            outcome = self._descend(units, gain)
+            if not outcome.success and (
+                self.iterations >= self.max_iterations or "exceed" in str(outcome.message).lower()
+            ):
+                return False, f"it ran out of its {self.max_iterations} iterations, or of evaluations"
+            units = np.maximum(abs(self.best), abs(self._start))
+            units[units == 0] = 1
+            slopes = self._free_slopes() * units
+            if self._falls_along(-slopes / abs(slopes).max() * units):
+                gain = 1 / abs(slopes).max()
+                continue
+            is_flat = abs(slopes).max() <= self.eps ** (1 / 3) * max(
+                abs(self.best_loss), self._first_loss - self.best_loss
+            )
+            if self._is_blocked and not is_flat:
+                return False, "the loss falls toward points at which it is not finite"
+            return (
+                (True, "the gradient is zero to rounding")
+                if is_flat and not outcome.success
+                else (bool(outcome.success), str(outcome.message))
+            )
+        return False, f"{self._method} stopped where the loss still falls; it may have no minimum"
+
+    def _descend(self, units: Array, gain: float) -> Any:
+        def with_gradient(z: Array) -> tuple[float, Array]:
+            loss, gradient = self._evaluate(z * units)
+            return gain * loss, gain * units * gradient
+
+        method, tolerance, budget = (
+            self._method,
+            self._settings.tolerance,
+            max(1, self.max_iterations - self.iterations),
+        )
+        options: dict[str, float] = {"maxfun" if method == "TNC" else "maxiter": budget}
         if method == "L-BFGS-B":  # its defaults stop at about four digits
-            options |= {"maxfun": 100 * self.max_iterations, "maxls": 50} | (
+            options |= {"maxfun": 100 * budget, "maxls": 50} | (
                 {} if tolerance else {"ftol": 10 * self.eps, "gtol": 1e-10}
             )
         arguments: dict[str, Any] = {"method": method, "tol": tolerance, "options": options, "callback": self._count}
-        arguments |= {"jac": True} if self._uses_gradients else {}
-        arguments |= {"hessp": self._product} if method in _WITH_PRODUCTS else {}
-        arguments |= {"hess": self._hessian} if method in _WITH_HESSIANS else {}
-        arguments |= {"bounds": optimize.Bounds(self.low, self.high)} if self._bounded else {}
-        return optimize.minimize(
-            self._evaluate if self._uses_gradients else lambda x: self._evaluate(x)[0], self.best, **arguments
-        )
+        if method in _WITH_PRODUCTS:
+            arguments["hessp"] = lambda z, direction: gain * units * self._product(z * units, direction * units)
+        if method in _WITH_HESSIANS:
+            arguments["hess"] = lambda z: gain * np.outer(units, units) * self._hessian(z * units)
+        if self._bounded:
+            arguments["bounds"] = optimize.Bounds(self.low / units, self.high / units)
+        objective: Any = with_gradient if self._uses_gradients else lambda z: with_gradient(z)[0]
+        return optimize.minimize(objective, self.best / units, jac=self._uses_gradients or None, **arguments)
 
-    def _verdict(self, outcome: Any) -> tuple[bool, str]:
-        if self.iterations >= self.max_iterations and not outcome.success:
-            return False, f"it ran out of its {self.max_iterations} iterations"
-        downhill = (self.best - self._best_gradient).clip(self.low, self.high) - self.best
-        is_flat = self._uses_gradients and abs(downhill).max() <= self.eps ** (1 / 3) * max(
-            1, abs(self.best_loss)
-        ) / max(1, abs(self.best).max())
-        if self._is_blocked and not is_flat:
-            return False, "the loss falls toward points at which it is not finite"
-        if not outcome.success and is_flat and "exceed" not in str(outcome.message).lower():
-            return True, "the gradient is zero to rounding"
-        return bool(outcome.success), str(outcome.message)
+    def _free_slopes(self) -> Array:
+        """The gradient at the best point, less what presses against a bound."""
+        slopes = self.joined(self.model.backward(self._loss, self.names, None, (), self.at(self.best))["gradients"])[
+            self.free
+        ]
+        return np.where(np.where(slopes > 0, self.best <= self.low, self.best >= self.high), 0, slopes)
+
+    def _falls_along(self, direction: Array) -> bool:
+        start, loss = self.best, self.best_loss
+        worthwhile = max(1e-6, self._settings.tolerance or 0) * (self._first_loss - loss) + 100 * self.eps * abs(loss)
+        for reach in (1, 0.1, 0.01, 0.001) if np.isfinite(direction).all() else ():
+            self.note(point := (start + reach * direction).clip(self.low, self.high), self._exactly(point)[0])
+        return self.best_loss < loss - worthwhile
 
     def _count(self, *_: object) -> None:
         self.iterations += 1

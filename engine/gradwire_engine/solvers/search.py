@@ -79,7 +79,11 @@ class Search:
         return replace(context, inputs={**context.inputs, **values})
 
     def note(self, point: Array, loss: float) -> None:
-        if loss <= self.best_loss and ((self.low <= point) & (point <= self.high)).all():
+        if (
+            -math.inf < loss <= self.best_loss
+            and np.isfinite(point).all()
+            and ((self.low <= point) & (point <= self.high)).all()
+        ):
             self.best, self.best_loss = point.copy(), loss
 
     def keep_best(self, turn: Turn) -> dict[str, Array]:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.sizes import Size, product
-from gradwire_engine.core.tensor import Node, Tensor, TensorType
+from gradwire_engine.core.tensor import Node, Tensor, TensorType, ancestry
 from gradwire_engine.primitives.base import Cotangents, Placeholder, Primitive, Stacks, stacked
 from gradwire_engine.primitives.indexing import Scatter
 from gradwire_engine.primitives.layout import Broadcast, Permute, Reshape, Window, full, move_axis, reshape
@@ -31,7 +31,7 @@ def variable(like: Tensor, *, sliced: bool = False) -> Tensor:
 class Scan(Primitive):
     """Inputs: first values of `carried`, sequences for `sliced`, values of `fixed`. Results: last values, then stacks.
 
-    The body is closed: it runs from those three kinds of variable to `following` and `collected`.
+    The body is closed, and belongs to one node. It runs from those variables to `following` and `collected`.
     """
 
     length: Size
@@ -192,12 +192,12 @@ def loop(
     varying, computed = set(cut), list[Tensor]()
     for node in nodes:
         if not varying.isdisjoint(node.inputs):
-            results = node.op.apply(*map(inside, node.inputs))
+            results = _again(node, map(inside, node.inputs))
             inner.update((y, result) for y, result in zip(node.outputs, results, strict=True) if y not in cut)
             varying.update(node.outputs)
             computed += results
         elif any(x in outer for x in node.inputs):
-            outer.update(zip(node.outputs, node.op.apply(*(outer.get(x, x) for x in node.inputs)), strict=True))
+            outer.update(zip(node.outputs, _again(node, (outer.get(x, x) for x in node.inputs)), strict=True))
 
     carried = tuple(inner[carry.variable] for carry in carries)
     following = tuple(inside(carry.following) for carry in carries)
@@ -208,6 +208,19 @@ def loop(
     results = primitive.apply(*(carry.initial for carry in carries), *sliced.values(), *fixed.values())
     stack_of = dict(zip(kept, results[len(carries) :], strict=True))
     return results[: len(carries)], [stack_of[inner[x]] for x in collected]
+
+
+def _again(node: Node, inputs: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """The node's primitive on other inputs. A loop gets a copy of its body, since no two nodes may share one."""
+    op: Primitive = node.op
+    if isinstance(op, Scan):
+        new = {x: variable(x) for x in op.variables}
+        for inner in ancestry([*op.following, *op.collected]):
+            if inner.outputs[0] not in new:
+                new.update(zip(inner.outputs, _again(inner, (new[x] for x in inner.inputs)), strict=True))
+        parts = (op.carried, op.sliced, op.fixed, op.following, op.collected)
+        op = Scan(op.length, op.reverse, *(tuple(new[x] for x in part) for part in parts))
+    return op.apply(*inputs)
 
 
 def _nodes_between(starts: Iterable[Tensor], outputs: Sequence[Tensor]) -> list[Node]:

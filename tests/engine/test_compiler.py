@@ -92,6 +92,11 @@ def test_a_long_chain_of_products_needs_no_recursion():
     assert model.backward("y", None, None, (), Context())["gradients"]["h0"].tolist() == [[601, 601], [601, 601]]
 
 
+@pytest.mark.parametrize(("elements", "is_shared"), [(1000, False), (10**6, True)])
+def test_only_large_work_is_shared_with_helpers(elements, is_shared):
+    assert model_of("2 * x + 1", {"x": np.ones(elements)}).program(Forward(("y",)), Context()).is_parallel == is_shared
+
+
 def test_the_arena_is_reused():
     chain = {f"h{k + 1}": f"h{k} @ h0" for k in range(30)}
     model = model_of("sum(h30)", {"h0": np.eye(64)}, nodes=formulas(**chain))

@@ -60,7 +60,7 @@ def instructions_for(group: Sequence[Assignment], needed: Set[Buffer], vectors: 
     views = _arranged(body.operands)
     shape = views[0].shape
     targets = [views[operand] for operand in body.stores]
-    weight = sum(elementwise.cost(step.function) for step in body.steps) + len(targets)
+    weight = sum(elementwise.cost(assignment.function) for assignment in group) + 2 * len(views)
     work: float = weight * math.prod(shape[:-1]) * (shape[-1] + _ROW_OVERHEAD) if shape else 0
     work *= max(view.itemsize for view in views if not shape or view.strides[-1] or view is views[-1]) / 4
     span = _span(shape, chunks_for(work, _most_chunks(targets))) if shape else 1

@@ -52,7 +52,7 @@ class Program:
         offsets, self.arena_size = plan_arena(instructions)
         check_bytes(self.arena_size + sum(port.size for port in results.values()), "this call")
         self.kernels = [instruction.kernel for instruction in instructions]  # keeps their code loaded
-        self._is_parallel = any(instruction.chunks > 1 for instruction in instructions)
+        self.is_parallel = any(instruction.chunks > 1 for instruction in instructions)
         self._failures: dict[int, Callable[[int], GradwireError]] = {}
         tape: list[int] = []
         for instruction in instructions:
@@ -99,7 +99,7 @@ class Program:
         for key, port in self.results.items():
             table[port.base], table[self._bases + port.base] = address(results[key]), port.size
 
-        helpers = team.seats(threads) if team and self._is_parallel else nullcontext((0, 1))
+        helpers = team.seats(threads) if team and self.is_parallel else nullcontext((0, 1))
         with workspace(self.arena_size) as space, helpers as (board, seats):
             table[ARENA] = space.arena
             bases = np.array(table, np.int64)

@@ -26,6 +26,7 @@ benchmark: .venv/peers
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/round_trips.py
 	$(BIN)/python benchmarks/derivatives.py
 
 .venv/base: pyproject.toml

@@ -41,6 +41,18 @@ def classifier(sizes: list[int], rows: int, batch_size: int | None = None) -> Wo
     return Workload(parameters, data, loss, batch_size=batch_size)
 
 
+def convolutional() -> Workload:
+    shapes = {"first": (16, 1, 5, 5), "second": (32, 16, 5, 5), "head": (10, 512)}
+    parameters = {name: rng.standard_normal(shape, "float32") / 20 for name, shape in shapes.items()}
+
+    def loss(nn: Any, x: Any, label: Any, first: Any, second: Any, head: Any) -> Any:
+        for weight in (first, second):
+            x = nn.relu(nn.max_pool2d(nn.conv2d(x, weight), kernel_size=2))
+        return nn.cross_entropy(nn.linear(gw.flatten(x, start_axis=1) if nn is gw else x.flatten(1), head), label)
+
+    return Workload(parameters, {"x": rng.random((64, 1, 28, 28), "float32"), "label": rng.integers(0, 10, 64)}, loss)
+
+
 def logistic() -> Workload:
     data = {"x": rng.standard_normal((10_000, 20)), "t": rng.integers(0, 2, 10_000).astype(float)}
     return Workload(
@@ -59,6 +71,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "64-128-10, batch 32": lambda: classifier([64, 128, 10], 32),
     "784-300-100-10, shuffled batches of 100": lambda: classifier([784, 300, 100, 10], 60_000, 100),
     "784-512-512-10, batch 256": lambda: classifier([784, 512, 512, 10], 256),
+    "two 5 x 5 convolutions on 28 x 28, batch 64": convolutional,
     "logistic regression, 10,000 x 20": logistic,
     "Rosenbrock, 1,000 variables": rosenbrock,
 }

@@ -1,6 +1,7 @@
-"""Messages over HTTP. httpx's errors are translated here, and nowhere else."""
+"""Messages over HTTP or the channel. Other libraries' errors are translated here, and nowhere else."""
 
 import asyncio
+import itertools
 import threading
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -8,11 +9,14 @@ from typing import Any
 
 import httpx
 
+from gradwire._channel import FAILURES, Channels
 from gradwire_engine.core.errors import GradwireError
 from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_msgpack
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 
 _CONNECT_SECONDS = 10
+_CALLS_BEFORE_CHANNEL = 8
+_LARGEST_ON_CHANNEL = 1 << 20
 
 
 class TransportError(GradwireError, ConnectionError):
@@ -24,6 +28,8 @@ class TransportError(GradwireError, ConnectionError):
 class Transport:
     def __init__(self, url: str, *, blocking: bool, timeout: float | None, private: bool) -> None:
         self.url = url if "://" in url else f"http://{url}"
+        self._channels = Channels(self.url, is_blocking=blocking, timeout=timeout, private=private)
+        self._calls = itertools.count()
         self._lock = threading.Lock() if blocking else asyncio.Lock()
         self._http = (httpx.Client if blocking else httpx.AsyncClient)(
             base_url=self.url,
@@ -52,7 +58,7 @@ class Transport:
         try:
             reply = self._http.send(request) if isinstance(self._http, httpx.Client) else await self._http.send(request)
         except httpx.TransportError as error:
-            raise TransportError(f"no answer from {self.url}: {str(error) or type(error).__name__}") from error
+            raise self._no_answer(error) from error
         media_type = reply.headers.get("content-type", "")
         if media_type.startswith(PROBLEM_JSON):
             raise Problem.read(decode(reply.content, JSON)).error()
@@ -62,7 +68,27 @@ class Transport:
             )
         return decode(reply.content, MSGPACK) if media_type == MSGPACK else reply.text
 
+    async def compute(self, method: str, path: str, body: object) -> Any:
+        """Like `send`, for a call that may be one of many. Once it is, it goes over a WebSocket, if it is small."""
+        if next(self._calls) < _CALLS_BEFORE_CHANNEL or not self._channels.is_available or self._http.is_closed:
+            return await self.send(method, path, body)
+        request = encode_msgpack({"method": method, "path": path, "body": body})
+        try:
+            frame = await self._channels.exchange(request) if len(request) <= _LARGEST_ON_CHANNEL else None
+        except FAILURES as error:
+            raise self._no_answer(error) from error
+        if frame is None:
+            return await self.send(method, path, body)
+        reply = decode(frame, MSGPACK)
+        if reply["status"] >= 400:
+            raise Problem.read(reply["body"]).error()
+        return reply["body"]
+
+    def _no_answer(self, error: Exception) -> TransportError:
+        return TransportError(f"no answer from {self.url}: {str(error) or type(error).__name__}")
+
     async def close(self) -> None:
+        await self._channels.close()
         if isinstance(self._http, httpx.Client):
             self._http.close()
         else:

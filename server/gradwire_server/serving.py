@@ -12,7 +12,14 @@ from gradwire_server.settings import Settings
 
 def _server(settings: Settings, **logging: object) -> uvicorn.Server:
     # Idle connections outlive a client's, so that the server never closes one just as a request sets out on it.
-    options: dict[str, object] = {"access_log": False, "timeout_keep_alive": 120, "timeout_graceful_shutdown": 5}
+    options: dict[str, object] = {
+        "access_log": False,
+        "ws": "websockets-sansio",
+        "ws_per_message_deflate": False,
+        "ws_ping_interval": None,
+        "timeout_keep_alive": 120,
+        "timeout_graceful_shutdown": 5,
+    }
     return uvicorn.Server(uvicorn.Config(create_app(settings), settings.host, settings.port, **options, **logging))  # type: ignore[arg-type]
 
 

@@ -1,6 +1,7 @@
 """A compiled program: a flat tape of integers over one planned arena."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from gradwire_engine.core.memory import address, allocate, check_bytes, copied, 
 from gradwire_engine.runtime import runner
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.runtime.workspace import workspace
+
+_QUICK_SECONDS = 300e-6
+_SMALL_BYTES = 64 << 10
 
 
 class Port(NamedTuple):
@@ -39,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    """Immutable, so that any number of threads can run it at once."""
+    """Any number of threads can run it at once."""
 
     def __init__(
         self,
@@ -53,6 +57,9 @@ class Program:
         check_bytes(self.arena_size + sum(port.size for port in results.values()), "this call")
         self.kernels = [instruction.kernel for instruction in instructions]  # keeps their code loaded
         self.is_parallel = any(instruction.chunks > 1 for instruction in instructions)
+        self._has_small_results = sum(port.size for port in results.values()) <= _SMALL_BYTES
+        self.is_quick = False
+        """Whether its latest run was over in less time than handing it to another thread would cost."""
         self._failures: dict[int, Callable[[int], GradwireError]] = {}
         tape: list[int] = []
         for instruction in instructions:
@@ -71,7 +78,9 @@ class Program:
         self._tape_address = address(self._tape)
 
     def run(self, arrays: Mapping[Any, Array], team: Team | None = None) -> dict[ResultKey, Array]:
+        start = time.perf_counter()
         outcome = self.repeat(1, arrays, {}, team)
+        self.is_quick = self._has_small_results and not outcome.error and time.perf_counter() - start < _QUICK_SECONDS
         if outcome.error:
             raise outcome.error
         return {key: result[0, ...] for key, result in outcome.results.items()}

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.program import Program
+from gradwire_engine.core.haste import take_time
 from gradwire_engine.core.scope import entering
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import Binding, Needs, needs_of
@@ -27,6 +28,7 @@ class _LeastRecentlyUsed(Generic[V]):
             if key in self._values:
                 self._values.move_to_end(key)
                 return self._values[key]
+        take_time()
         value = make()
         with self._lock:
             self._values[key] = value

@@ -13,6 +13,7 @@ from gradwire_engine.compiler.program import Port, Program
 from gradwire_engine.core.arrays import SparseGradient, read_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming
+from gradwire_engine.core.haste import take_time
 from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.memory import copied, frozen, zeros
 from gradwire_engine.core.sizes import mismatch, show
@@ -136,6 +137,8 @@ class Model:
         context: Context,
         accumulate: bool = False,
     ) -> Answer:
+        if accumulate:
+            take_time()
         dtype, wrt = self.graph[of].dtype, self.variables(wrt)
         with blaming(of):
             extras = {} if cotangent is None else {COTANGENT: read_array(cotangent, dtype)}
@@ -188,6 +191,7 @@ class Model:
     def apply(self, given: Mapping[str, object] | None, outputs: Sequence[str], context: Context) -> Answer:
         """Step along these gradients, or else along what has accumulated, which is then cleared."""
         self._check_trainable(list(given or ()))
+        take_time()
         known = (
             self.descent.accumulated
             if given is None
@@ -227,6 +231,8 @@ class Model:
 
     def run(self, query: Query, context: Context, extras: Mapping[Slot, Array] | None = None) -> Answer:
         program = program_for(self.graph, query, self.binding(query, context, extras or {}))
+        if not program.is_quick:
+            take_time()
         answer: Answer = defaultdict(dict)
         for (part, name), array in program.run(self.arrays(program, context, extras or {}), self.team).items():
             answer[part][name] = array
@@ -294,8 +300,7 @@ class Model:
 
 
 def _writable(home: dict[Any, Array], key: object, port: Port) -> Array:
-    if key not in home:
-        home[key] = zeros(port.shape, port.dtype)
-    elif not home[key].flags.writeable:
-        home[key] = copied(home[key])
+    if key not in home or not home[key].flags.writeable:
+        take_time()
+        home[key] = copied(home[key]) if key in home else zeros(port.shape, port.dtype)
     return home[key]

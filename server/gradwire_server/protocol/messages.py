@@ -241,6 +241,17 @@ class JobInfo(Report):
 # The service
 
 
+CHANNEL = "/v1/channel"
+
+
+class ChannelRequest(Record):
+    id: str | int | float | None = None
+    """Comes back with the reply."""
+    method: str
+    path: str
+    body: Any = None
+
+
 class Catalogue(Report):
     ops: dict[str, str]
     """Each op's form and meaning."""

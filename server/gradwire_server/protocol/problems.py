@@ -20,6 +20,10 @@ class NotFoundError(GradwireError, LookupError):
     code = "not_found"
 
 
+class WrongMethodError(GradwireError):
+    code = "wrong_method"
+
+
 class ConflictError(GradwireError):
     """A change while a job runs, or an id that is taken."""
 
@@ -29,6 +33,7 @@ class ConflictError(GradwireError):
 _STATUSES: dict[type[GradwireError], int] = {
     UnreadableError: 400,
     NotFoundError: 404,
+    WrongMethodError: 405,
     ConflictError: 409,
     LimitError: 413,
     GraphError: 422,
@@ -47,8 +52,8 @@ class Problem(Report):
     """The node at fault, if one is."""
 
     @classmethod
-    def of(cls, error: GradwireError, status: int | None = None) -> "Problem":
-        status = status or _STATUSES.get(type(error), 500)
+    def of(cls, error: GradwireError) -> "Problem":
+        status = _STATUSES.get(type(error), 500)
         return cls(
             status=status, title=HTTPStatus(status).phrase, detail=error.detail, code=error.code, node=error.node
         )
@@ -57,3 +62,6 @@ class Problem(Report):
         kinds = (kind for kind, status in _STATUSES.items() if status == self.status)
         kind = NonFiniteError if self.code == NonFiniteError.code else next(kinds, GradwireError)
         return kind(self.detail, code=self.code, node=self.node)
+
+
+INTERNAL = Problem.of(GradwireError("this is a fault in the server; its log has more", code="internal"))

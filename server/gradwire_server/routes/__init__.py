@@ -1,4 +1,4 @@
-"""The HTTP interface. Importing this package fills `table.ENDPOINTS`."""
+"""The ways in. Importing this package fills `table.ENDPOINTS`."""
 
 from gradwire_server.routes import calls, jobs, service, sessions
 

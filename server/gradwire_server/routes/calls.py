@@ -13,43 +13,43 @@ def evaluate(service: Service, body: m.EvaluateRequest) -> m.EvaluateReply:
     return service.evaluate(body)
 
 
-@endpoint("POST", f"{SESSION}/forward")
+@endpoint("POST", f"{SESSION}/forward", may_be_quick=True)
 def forward(session: Session, body: m.ForwardRequest) -> m.ForwardReply:
     """Compute nodes' values."""
     return session.forward(body)
 
 
-@endpoint("POST", f"{SESSION}/backward")
+@endpoint("POST", f"{SESSION}/backward", may_be_quick=True)
 def backward(session: Session, body: m.BackwardRequest) -> m.BackwardReply:
     """Compute a node's value and its gradients."""
     return session.backward(body)
 
 
-@endpoint("POST", f"{SESSION}/step")
+@endpoint("POST", f"{SESSION}/step", may_be_quick=True)
 def step(session: Session, body: m.StepRequest) -> m.StepReply:
     """Take one step of the optimizer. If the loss or a gradient is not finite, nothing changes."""
     return session.step(body)
 
 
-@endpoint("POST", f"{SESSION}/jvp")
+@endpoint("POST", f"{SESSION}/jvp", may_be_quick=True)
 def jvp(session: Session, body: m.DirectionalRequest) -> m.JvpReply:
     """Compute how fast a node changes along a direction."""
     return session.read(reads.jvp, body)
 
 
-@endpoint("POST", f"{SESSION}/hvp")
+@endpoint("POST", f"{SESSION}/hvp", may_be_quick=True)
 def hvp(session: Session, body: m.DirectionalRequest) -> m.HvpReply:
     """Compute a Hessian's product with a vector."""
     return session.read(reads.hvp, body)
 
 
-@endpoint("POST", f"{SESSION}/jacobian")
+@endpoint("POST", f"{SESSION}/jacobian", may_be_quick=True)
 def jacobian(session: Session, body: m.MatrixRequest) -> m.JacobianReply:
     """Compute a node's Jacobians."""
     return session.read(reads.jacobian, body)
 
 
-@endpoint("POST", f"{SESSION}/hessian")
+@endpoint("POST", f"{SESSION}/hessian", may_be_quick=True)
 def hessian(session: Session, body: m.MatrixRequest) -> m.HessianReply:
     """Compute a scalar node's gradients and Hessian."""
     return session.read(reads.hessian, body)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
+from starlette.routing import compile_path
 
 from gradwire_engine.core.validation import Record, read
 from gradwire_server.protocol.messages import Encoding
@@ -36,8 +37,11 @@ class Events:
 
 
 class Endpoint:
-    def __init__(self, method: str, path: str, status: int, handler: Callable[..., Any]) -> None:
+    def __init__(self, method: str, path: str, status: int, may_be_quick: bool, handler: Callable[..., Any]) -> None:
         self.method, self.path, self.status, self.handler = method, path, status, handler
+        self.may_be_quick = may_be_quick
+        """Whether the handler announces whatever is slow in it with `take_time`."""
+        self.pattern = compile_path(path)[0]
         self._hints = typing.get_type_hints(handler)
         self.body: type[BaseModel] | None = self._hints.get("body")
         self.query: type[Encoding] = self._hints.get("query", Encoding)
@@ -61,9 +65,9 @@ class Endpoint:
 ENDPOINTS: list[Endpoint] = []
 
 
-def endpoint(method: str, path: str, status: int = 200) -> Callable[[H], H]:
+def endpoint(method: str, path: str, status: int = 200, *, may_be_quick: bool = False) -> Callable[[H], H]:
     def register(handler: H) -> H:
-        ENDPOINTS.append(Endpoint(method, path, status, handler))
+        ENDPOINTS.append(Endpoint(method, path, status, may_be_quick, handler))
         return handler
 
     return register

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.solvers.base import Solver
 from gradwire_server.protocol.messages import JobInfo
-from gradwire_server.protocol.problems import Problem
+from gradwire_server.protocol.problems import INTERNAL, Problem
 from gradwire_server.sessions.recent import new_id
 
 Turn: TypeAlias = Callable[[], AbstractContextManager[int]]
@@ -69,9 +69,7 @@ class Job:
             ending["error"] = Problem.of(failure)
         except Exception:
             logger.exception("job %s failed", self._info.id)
-            ending["error"] = Problem.of(
-                GradwireError("the job hit a fault in the server; its log has more", code="internal")
-            )
+            ending["error"] = INTERNAL
         self._report(progress=solver.progress(), **ending)
         self._solver = None  # and its data with it
         for listener in list(self._listeners):

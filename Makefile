@@ -32,6 +32,7 @@ benchmark: .venv/peers
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q client server engine
 	touch $@
 
 .venv/dev .venv/peers: .venv/%: .venv/base

@@ -12,11 +12,14 @@ FUNCTIONS = ["sin", "cos", "tanh", "exp", "log1p", "sigmoid", "softplus", "sqrt"
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    with server():  # fills the kernel cache
-        pass
-    start = time.perf_counter()
+    readiness = []
+    for _ in range(6):
+        start = time.perf_counter()
+        with server():
+            readiness.append(time.perf_counter() - start)
+    del readiness[0]  # it may have filled the kernel cache
+    print(f"ready: median {statistics.median(readiness):.2f} s, worst {max(readiness):.2f} s")
     with server() as client:
-        print(f"ready after {time.perf_counter() - start:.2f} s")
         for label, point in (("a vector", rng.random(1000)), ("a scalar", 0.5)):
             times = []
             for _ in range(20):

@@ -4,10 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from websockets.asyncio import client as awaiting
 from websockets.exceptions import WebSocketException
-from websockets.protocol import State
-from websockets.sync import client as blocking
 
 from gradwire_server.protocol.messages import CHANNEL
 
@@ -55,9 +52,12 @@ class Channels:
 
     async def _take(self) -> Any:
         with suppress(IndexError):
-            while (socket := self._idle.pop()).state is not State.OPEN:
+            while (socket := self._idle.pop()).state.name != "OPEN":
                 await self._close(socket)
             return socket
+        from websockets.asyncio import client as awaiting  # slow to load, and most programs never get here
+        from websockets.sync import client as blocking
+
         try:
             if self._is_blocking:
                 return blocking.connect(self._url, **self._options).__enter__()

@@ -1,5 +1,6 @@
 """The `gradwire` command."""
 
+import gc
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -43,8 +44,11 @@ def serve(
     except ValidationError as error:
         fault = error.errors()[0]
         raise typer.BadParameter(f"{fault['msg']}, got {fault['input']!r}", param_hint=f"--{fault['loc'][0]}") from None
+    gc.disable()  # what is loaded now lives for good, so the collector need never look at it
     from gradwire_server import serving  # loads numba, which --help need not wait for
 
+    gc.freeze()
+    gc.enable()
     serving.serve(settings)
 
 

@@ -66,10 +66,14 @@ class Operation:
         except GraphError as error:
             raise GraphError(f"{self.name}: {error.detail}", code=error.code) from None
 
+    def unpacked(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """An op of any number of inputs also takes them as one list: `concat([a, b])`, as NumPy has it."""
+        is_one_list = len(inputs) == 1 and isinstance(inputs[0], list | tuple)
+        return list(inputs[0]) if self.rest and not self.inputs and is_one_list else inputs
+
     def bind(self, inputs: Sequence[object], keywords: dict[str, object]) -> tuple[Argument, ...]:
         """The inputs by position. Those that were given by name are taken out of `keywords`."""
-        if self.rest and not self.inputs and len(inputs) == 1 and isinstance(inputs[0], list | tuple):
-            inputs = inputs[0]  # concat([a, b]), as NumPy has it
+        inputs = self.unpacked(inputs)
         given = [*inputs, *(keywords.pop(p.name, None) for p in self.inputs[len(inputs) :])]
         needed = given if self.rest else given[: self.required]
         if not (self.rest or len(given) == len(self.inputs)) or any(entry is None for entry in needed):

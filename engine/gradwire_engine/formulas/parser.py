@@ -242,11 +242,9 @@ class _Reader:
                 raise self.error(self.next, f"an attribute needs its name: the form is {operation.signature}")
             else:
                 inputs.append(self.expression())
-        if operation.rest and not operation.inputs and len(inputs) == 1 and isinstance(inputs[0], list | tuple):
-            inputs = list(inputs[0])  # concat([a, b]), as NumPy has it
         if name in ("max", "min") and len(inputs) == 2:
             raise self.error(token, f"{name}(x) reduces one tensor; for two, use {name}imum(a, b)")
-        return operation.record([x if x is None else self.operand(x) for x in inputs], keywords)
+        return operation.record([x if x is None else self.operand(x) for x in operation.unpacked(inputs)], keywords)
 
     def setting(self) -> object:
         """An attribute's value: text, a size's name, a list, or arithmetic on numbers."""

@@ -112,9 +112,7 @@ class Minimization(Search):
 
     def _free_slopes(self) -> Array:
         """The gradient at the best point, less what presses against a bound."""
-        slopes = self.joined(self.model.backward(self._loss, self.names, None, (), self.at(self.best))["gradients"])[
-            self.free
-        ]
+        _, slopes = self._with_gradient(self.best)
         return np.where(np.where(slopes > 0, self.best <= self.low, self.best >= self.high), 0, slopes)
 
     def _falls_along(self, direction: Array) -> bool:
@@ -130,6 +128,9 @@ class Minimization(Search):
     def _exactly(self, point: Array) -> tuple[float, Array]:
         if not self._uses_gradients:
             return self.model.forward([self._loss], self.at(point))["values"][self._loss].item(), self._best_gradient
+        return self._with_gradient(point)
+
+    def _with_gradient(self, point: Array) -> tuple[float, Array]:
         answer = self.model.backward(self._loss, self.names, None, (), self.at(point))
         return answer["values"][self._loss].item(), self.joined(answer["gradients"])[self.free]
 

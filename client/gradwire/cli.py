@@ -48,6 +48,7 @@ def serve(
     from gradwire_server import serving  # loads numba, which --help need not wait for
 
     gc.freeze()
+    gc.set_threshold(50_000)  # compiling makes many objects that live on, and was a third collections
     gc.enable()
     serving.serve(settings)
 

@@ -34,7 +34,7 @@ class PrivateServer:
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._server = _server(Settings(), log_config=None)
+        self._server = _server(Settings(linger=0), log_config=None)  # polling would hold the caller's interpreter
         self._thread = threading.Thread(
             target=self._server.run, args=([listener],), name="gradwire-server", daemon=True
         )

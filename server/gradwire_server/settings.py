@@ -14,3 +14,5 @@ class Settings(BaseSettings):
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     data: Path = Path("gradwire-data")
     threads: PositiveInt | None = None
+    linger: Annotated[float, Field(ge=0, le=0.1)] = 0.0005
+    """Seconds for which the server polls, and does not sleep, between the calls of a hot loop on the channel."""

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradwire_engine.codegen.loop_nest import generated_kernel
+from gradwire_engine.codegen.library import GeneratedKernel
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.plan import Plan
@@ -111,8 +111,9 @@ def test_a_new_batch_size_generates_no_code(rng):
     for rows in (7, 2, 33, 64, 5000):
         context = model.context({"x": rng.standard_normal((rows, 20)), "t": np.zeros(rows)}, False, 0)
         model.backward("y", None, None, (), context)
-        generated.append(generated_kernel.cache_info().misses)
-    assert len(set(generated)) == 1
+        program = model.program(Backward("y", model.graph.trainable, (), None), context)
+        generated.append({kernel for kernel in program.kernels if isinstance(kernel, GeneratedKernel)})
+    assert all(kernels <= generated[0] for kernels in generated)
 
 
 def test_graphs_that_differ_only_in_their_numbers_share_a_program():

@@ -7,7 +7,6 @@ A kernel knows its structure only. Sizes, strides and numbers are words on the t
     the bits of each number.
 """
 
-import functools
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from gradwire_engine.codegen.elementwise import apply, cast
 from gradwire_engine.codegen.ir import SAME_WIDTH_INTEGER, Function, Module, Value
-from gradwire_engine.codegen.machine import MachineCode, Vectors
+from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.core.dtypes import FLOATS, INTEGER_RANGE, ITEMSIZE, DType
 
 # How an operand moves along the innermost axis.
@@ -53,15 +52,8 @@ class Structure:
     vectors: Vectors
 
 
-class GeneratedKernel:
-    def __init__(self, structure: Structure) -> None:
-        module = Module()
-        _Writer(structure, Function(module, "kernel", 4)).write()
-        self._code = MachineCode(module)
-        self.address = self._code.addresses["kernel"]
-
-
-generated_kernel = functools.lru_cache(maxsize=2048)(GeneratedKernel)
+def write_kernel(structure: Structure, module: Module, name: str) -> None:
+    _Writer(structure, Function(module, name, 4)).write()
 
 
 def neutral(combiner: str, dtype: DType) -> float:

@@ -9,7 +9,7 @@ from gradwire_engine.codegen.ir import Function, Module, Value
 from gradwire_engine.codegen.machine import MachineCode, Vectors
 from gradwire_engine.core.dtypes import ITEMSIZE, DType
 from gradwire_engine.core.memory import address
-from gradwire_engine.runtime.kernels.matmul import TILE_ROWS
+from gradwire_engine.runtime.kernels.matmul import TILE_ROWS, UNROLL
 
 
 class Tiles:
@@ -24,6 +24,9 @@ class Tiles:
         shapes = [(rows + 1, wide + 1) for wide in range(self.vectors_a_row) for rows in range(TILE_ROWS)]
         for rows, wide in shapes:
             self._tile(Function(module, f"tile{rows}x{wide}", 10), rows, wide)
+        size, full = ITEMSIZE[dtype], (TILE_ROWS, self.vectors_a_row)
+        self._tile(Function(module, "unrolled", 10), *full, known_a_step=size)
+        self._tile(Function(module, "unrolled_packed", 10), *full, known_a_step=size * TILE_ROWS, known_a_row=size)
         self._pack_strips(Function(module, "pack_strips", 5))
         self._pack_rows(Function(module, "pack_rows", 6))
         self._pack_columns(Function(module, "pack_columns", 6))
@@ -35,17 +38,22 @@ class Tiles:
     def _load(self, at: Value, offset: Value | int) -> Value:
         return at.function.load(at, offset, self.dtype, self.lanes)
 
-    def _tile(self, function: Function, rows: int, wide: int) -> None:
+    def _tile(self, function: Function, rows: int, wide: int, known_a_step: int = 0, known_a_row: int = 0) -> None:
+        """With strides that are known, and a packed `b`, it takes UNROLL steps a round."""
         c, c_row, a, a_row, a_step, b, b_step, depth, width, earlier_depth = function.parameters
-        row_offsets = [a_row * i for i in range(rows)]
-        with function.loop(depth, a, b, *[function.constant(0, self.dtype, self.lanes)] * (rows * wide)) as loop:
+        row_offsets = [(known_a_row or a_row) * i for i in range(rows)]
+        steps = UNROLL if known_a_step else 1
+        zeros = [function.constant(0, self.dtype, self.lanes)] * (rows * wide)
+        with function.loop(depth, a, b, *zeros, step=steps) as loop:
             left, right, *sums = loop.carried
-            columns = [self._load(right, j * self.width) for j in range(wide)]
-            for i, offset in enumerate(row_offsets):
-                factor = function.load(left, offset, self.dtype).splat(self.lanes)
-                for j, column in enumerate(columns):
-                    sums[i * wide + j] = factor.fma(column, sums[i * wide + j])
-            loop.carried = [left + a_step, right + b_step, *sums]
+            for _ in range(steps):
+                columns = [self._load(right, j * self.width) for j in range(wide)]
+                for i, offset in enumerate(row_offsets):
+                    factor = function.load(left, offset, self.dtype).splat(self.lanes)
+                    for j, column in enumerate(columns):
+                        sums[i * wide + j] = factor.fma(column, sums[i * wide + j])
+                left, right = left + (known_a_step or a_step), right + (wide * self.width if known_a_step else b_step)
+            loop.carried = [left, right, *sums]
         places = [(c + c_row * i, j * self.width) for i in range(rows) for j in range(wide)]
         sums = loop.carried[2:]
         totals = function.amended(

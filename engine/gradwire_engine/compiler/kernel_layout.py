@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from gradwire_engine.codegen import elementwise
-from gradwire_engine.codegen.loop_nest import Access, Pace, Step, Store, Structure, generated_kernel, neutral
+from gradwire_engine.codegen.loop_nest import Access, Pace, Step, Store, Structure, neutral
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.lowering import filling
 from gradwire_engine.compiler.statements import Assignment, Buffer, Instruction, Source, View, chunks_for, overlaps
@@ -87,7 +87,7 @@ def instructions_for(group: Sequence[Assignment], needed: Set[Buffer], vectors: 
     for view, chunk_stride in zip(views, chunk_strides, strict=True):
         words += [view, *(stride * view.itemsize for stride in (chunk_stride, *view.strides))]
     accesses = tuple(Access(view.dtype, _pace(view)) for view in views)
-    kernel = generated_kernel(Structure(len(shape), accesses, tuple(body.steps), tuple(stores), vectors))
+    kernel = Structure(len(shape), accesses, tuple(body.steps), tuple(stores), vectors)
     return [*before, Instruction(kernel, words + body.numbers, [views[k] for k in body.stores], chunks), *after]
 
 

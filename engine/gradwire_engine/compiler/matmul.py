@@ -39,9 +39,10 @@ def _matmul(op: MatMul, program: Lowering, node: Node) -> Source:
     if not pack_b and abs(b.strides[-2]) * size * depth > _NEAR_BYTES and strips > 2 * row_blocks:
         pack_b = "pack_rows"
 
+    unrolled = pack_b and ("unrolled_packed" if pack_a else "unrolled" if a.strides[-1] == 1 else None)
     words = [m, n, k, *(stride * size for stride in (*a.strides[-2:], *b.strides[-2:])), size]
     words += [tiles.lanes, tiles.panel, tiles.table]
-    words += [tiles.routines["pack_strips"] if pack_a else 0, tiles.routines[pack_b] if pack_b else 0]
+    words += [tiles.routines[name] if name else 0 for name in (unrolled, "pack_strips" if pack_a else None, pack_b)]
     words += [row_blocks, column_blocks, tasks, chunks, len(batch)]
     for axis, extent in enumerate(batch):
         words += [extent, a.strides[axis] * size, b.strides[axis] * size]

@@ -1,5 +1,6 @@
 """A compiled program: a flat tape of integers over one planned arena."""
 
+import array
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire_engine.codegen.library import kernels_for
+from gradwire_engine.codegen.loop_nest import Structure
 from gradwire_engine.compiler.arena import plan_arena
 from gradwire_engine.compiler.lowering import ARENA
 from gradwire_engine.compiler.plan import ResultKey
@@ -15,12 +18,15 @@ from gradwire_engine.compiler.statements import Instruction, View
 from gradwire_engine.core.dtypes import ITEMSIZE, Array, DType
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.memory import address, allocate, check_bytes, copied, is_readable
+from gradwire_engine.core.patience import ENDLESS, Patience
 from gradwire_engine.runtime import runner
 from gradwire_engine.runtime.team import Team
+from gradwire_engine.runtime.timing import Timing
 from gradwire_engine.runtime.workspace import workspace
 
 _QUICK_SECONDS = 300e-6
 _SMALL_BYTES = 64 << 10
+_ALONE = nullcontext((0, 1))
 
 
 class Port(NamedTuple):
@@ -55,15 +61,16 @@ class Program:
         self.inputs, self.results, self._bases = inputs, results, bases
         offsets, self.arena_size = plan_arena(instructions)
         check_bytes(self.arena_size + sum(port.size for port in results.values()), "this call")
-        self.kernels = [instruction.kernel for instruction in instructions]  # keeps their code loaded
+        generated = kernels_for(i.kernel for i in instructions if isinstance(i.kernel, Structure))
+        self.kernels = [generated[i.kernel] if isinstance(i.kernel, Structure) else i.kernel for i in instructions]
+        """Keeps their code loaded."""
         self.is_parallel = any(instruction.chunks > 1 for instruction in instructions)
         self._has_small_results = sum(port.size for port in results.values()) <= _SMALL_BYTES
-        self.is_quick = False
-        """Whether its latest run was over in less time than handing it to another thread would cost."""
+        self._timing = Timing()
         self._failures: dict[int, Callable[[int], GradwireError]] = {}
         tape: list[int] = []
-        for instruction in instructions:
-            assert instruction.kernel is not None
+        for instruction, kernel in zip(instructions, self.kernels, strict=True):
+            assert kernel is not None
             words: list[int] = []
             for word in instruction.words:
                 if isinstance(word, View):
@@ -73,17 +80,26 @@ class Program:
                     words.append(word)
             if instruction.failure:
                 self._failures[len(tape)] = instruction.failure
-            tape += (instruction.kernel.address, instruction.chunks, instruction.length, *words)
+            tape += (kernel.address, instruction.chunks, instruction.length, *words)
         self._tape = np.array(tape, np.int64)
         self._tape_address = address(self._tape)
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether its latest run was over in less time than handing it to another thread would cost."""
+        return self._has_small_results and self._timing.latest < _QUICK_SECONDS
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes it holds."""
+        return 4 * self._tape.nbytes
+
     def run(self, arrays: Mapping[Any, Array], team: Team | None = None) -> dict[ResultKey, Array]:
-        start = time.perf_counter()
-        outcome = self.repeat(1, arrays, {}, team)
-        self.is_quick = self._has_small_results and not outcome.error and time.perf_counter() - start < _QUICK_SECONDS
-        if outcome.error:
-            raise outcome.error
-        return {key: result[0, ...] for key, result in outcome.results.items()}
+        results = {key: allocate(port.shape, port.dtype) for key, port in self.results.items()}
+        _, error = self._execute(1, arrays, {}, results, team, None, ENDLESS)
+        if error:
+            raise error
+        return results
 
     def repeat(
         self,
@@ -92,28 +108,47 @@ class Program:
         streams: Mapping[Any, Array],
         team: Team | None,
         threads: int | None = None,
+        patience: Patience = ENDLESS,
     ) -> Outcome:
         """Run up to `passes` times in one call to the runner. Each stream, and each result, has a row a pass."""
         results = {key: allocate((passes, *port.shape), port.dtype) for key, port in self.results.items()}
-        table, held = [0] * (2 * self._bases), []
-        for slot, port in self.inputs.items():
-            streamed = slot in streams
-            array = streams[slot] if streamed else arrays[slot]
-            if array.shape != ((passes, *port.shape) if streamed else port.shape) or array.dtype != port.dtype:
-                raise TypeError(f"{slot} must be {port.dtype}{port.shape}, got {array.dtype}{array.shape}")
-            if not is_readable(array):
-                assert not port.written, f"{slot} is changed in place, so it must come from allocate"
-                held.append(array := copied(array))
-            table[port.base], table[self._bases + port.base] = address(array), port.size * streamed
-        for key, port in self.results.items():
-            table[port.base], table[self._bases + port.base] = address(results[key]), port.size
-
-        helpers = team.seats(threads) if team and self.is_parallel else nullcontext((0, 1))
-        with workspace(self.arena_size) as space, helpers as (board, seats):
-            table[ARENA] = space.arena
-            bases = np.array(table, np.int64)
-            done = runner.run(
-                self._tape_address, len(self._tape), address(bases), self._bases, passes, board, seats, space.scratch
-            )
-            error = self._failures[int(space.words[1])](int(space.words[0])) if done < passes else None
+        done, error = self._execute(passes, arrays, streams, results, team, threads, patience)
         return Outcome(done, results, error)
+
+    def _execute(
+        self,
+        passes: int,
+        arrays: Mapping[Any, Array],
+        streams: Mapping[Any, Array],
+        results: Mapping[ResultKey, Array],
+        team: Team | None,
+        threads: int | None,
+        patience: Patience,
+    ) -> tuple[int, GradwireError | None]:
+        slots, held = self._bases, []
+        table = array.array("q", bytes(16 * slots))
+        for slot, port in self.inputs.items():
+            if slot in streams:
+                given, shape, table[slots + port.base] = streams[slot], (passes, *port.shape), port.size
+            else:
+                given, shape = arrays[slot], port.shape
+            if given.shape != shape or given.dtype != port.dtype:
+                raise TypeError(f"{slot} must be {port.dtype}{shape}, got {given.dtype}{given.shape}")
+            if not is_readable(given):
+                assert not port.written, f"{slot} is changed in place, so it must come from allocate"
+                held.append(given := copied(given))
+            table[port.base] = address(given)
+        for key, port in self.results.items():
+            table[port.base], table[slots + port.base] = address(results[key]), results[key].nbytes // passes
+
+        start = time.perf_counter()
+        helpers = team.seats(threads) if team and self.is_parallel and self._timing.wants_helpers() else _ALONE
+        with workspace(self.arena_size) as space, helpers as (board, seats):
+            table[ARENA], bases = space.arena, table.buffer_info()[0]
+            done = runner.run(
+                self._tape_address, len(self._tape), bases, slots, passes, patience.address, board, seats, space.scratch
+            )
+            if done < 0:
+                return ~done, self._failures[int(space.words[1])](int(space.words[0]))
+        self._timing.record((time.perf_counter() - start) / done, seats > 1)
+        return done, None

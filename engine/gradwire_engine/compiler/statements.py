@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from gradwire_engine.codegen.loop_nest import Structure
 from gradwire_engine.core.dtypes import ITEMSIZE, DType
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.primitives.layout import Window
+from gradwire_engine.runtime.native import FixedKernel
 from gradwire_engine.runtime.runner import HEADER
 
 _CHUNK_WORK = 50_000
@@ -124,10 +126,6 @@ class Assignment:
         return [self.target]
 
 
-class Kernel(Protocol):
-    address: int
-
-
 @dataclass(eq=False)
 class Instruction:
     """A call to a kernel. A view among its words stands for two: its base and its offset in bytes.
@@ -135,7 +133,7 @@ class Instruction:
     With no kernel it only orders other statements.
     """
 
-    kernel: Kernel | None
+    kernel: FixedKernel | Structure | None
     words: Sequence[View | int] = ()
     writes: Sequence[View] = ()
     chunks: int = 1

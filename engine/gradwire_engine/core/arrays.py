@@ -11,13 +11,14 @@ from pydantic import WithJsonSchema
 
 from gradwire_engine.core.dtypes import DTYPES, FLOATS, INTEGER_RANGE, ITEMSIZE, Array, DType
 from gradwire_engine.core.errors import GraphError, quote, suggestion
-from gradwire_engine.core.memory import allocate, is_readable
+from gradwire_engine.core.memory import allocate, copied, is_readable
 from gradwire_engine.core.sizes import MAX_RANK, show
-from gradwire_engine.core.validation import Record
+from gradwire_engine.core.validation import MAPPINGS, Record
 
 TensorData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Tensor"})]
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_LITTLE_ENDIAN = {dtype: np.dtype(dtype).newbyteorder("<") for dtype in DTYPES}
 _PACKED_FIELDS = {"dtype", "shape", "data"}
 
 
@@ -39,9 +40,9 @@ class SparseGradient(Record):
 def read_array(value: object, dtype: DType) -> Array:
     """`value` with this type, in memory that kernels may read, and that the caller cannot change."""
     array = parse_array(value)
-    if array.dtype == dtype and is_readable(array) and not array.flags.writeable:
-        return array
-    if dtype not in FLOATS and array.dtype != dtype:
+    if array.dtype == dtype:
+        return array if is_readable(array) and not array.flags.writeable else copied(array)
+    if dtype not in FLOATS:
         _check_fits(array, dtype)
     result = allocate(array.shape, dtype)
     with np.errstate(over="ignore"):
@@ -51,7 +52,7 @@ def read_array(value: object, dtype: DType) -> Array:
 
 def parse_array(value: object) -> Array:
     """`value` as an array of whichever type holds it, without a copy where that can be avoided."""
-    if isinstance(value, Mapping):
+    if isinstance(value, MAPPINGS):
         return _unpack(value)
     try:
         array = np.asarray(value)
@@ -79,8 +80,7 @@ def _unpack(packed: Mapping[str, Any]) -> Array:
     dtype, shape, data = packed["dtype"], packed["shape"], packed["data"]
     if dtype not in DTYPES:
         raise _bad(f"unknown dtype {quote(dtype)}{suggestion(str(dtype), DTYPES)}")
-    sizes_are_valid = isinstance(shape, list | tuple) and all(type(n) is int and 0 <= n < 2**31 for n in shape)
-    if not sizes_are_valid or len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 2**56:
+    if not _is_shape(shape):
         raise _bad(f"shape must be a list of at most {MAX_RANK} sizes, got {quote(shape)}")
     if isinstance(data, str):
         try:
@@ -93,7 +93,18 @@ def _unpack(packed: Mapping[str, Any]) -> Array:
         raise _bad(f"{dtype}{show(shape)} takes {expected} bytes, got {len(data)}")
     if dtype == "bool":  # kernels count on every true being the byte 1
         return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
-    return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape)
+    return np.ndarray(shape, _LITTLE_ENDIAN[dtype], data)
+
+
+def _is_shape(sizes: object) -> bool:
+    if not isinstance(sizes, (list, tuple)) or len(sizes) > MAX_RANK:
+        return False
+    elements = 1
+    for size in sizes:
+        if type(size) is not int or not 0 <= size < 2**31:
+            return False
+        elements *= size or 1
+    return elements < 2**56
 
 
 def _check_fits(array: Array, dtype: DType) -> None:

@@ -3,8 +3,7 @@
 import difflib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 
 class GradwireError(Exception):
@@ -40,15 +39,18 @@ class LimitError(GradwireError):
     code = "too_large"
 
 
-@contextmanager
-def blaming(node: str | None) -> Iterator[None]:
-    """Lay an error that names no node yet at this node's door."""
-    try:
-        yield
-    except GradwireError as error:
-        if error.node is None and node is not None:
-            error.node, error.detail = node, f"node {quote(node)}: {error.detail}"
-        raise
+class blaming:
+    """A block that lays an error that names no node yet at this node's door."""
+
+    def __init__(self, node: str | None) -> None:
+        self._node = node
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, GradwireError) and error.node is None and self._node is not None:
+            error.node, error.detail = self._node, f"node {quote(self._node)}: {error.detail}"
 
 
 def quote(value: object) -> str:

@@ -1,16 +1,20 @@
 """Memory that kernels may read. They load whole vectors, so every block has slack after its last element."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from gradwire_engine.core.dtypes import ITEMSIZE, Array, DType
+from gradwire_engine.core.dtypes import ITEMSIZE, NAMES, Array, DType
 from gradwire_engine.core.errors import LimitError
 
 ALIGNMENT = 64
 SLACK = 128
 MAX_BYTES = 8 << 30
+
+_OBJECT_HEADER = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 
 class _Block(np.ndarray):
@@ -31,7 +35,7 @@ def zeros(shape: Sequence[int], dtype: DType) -> Array:
 
 
 def copied(array: Array) -> Array:
-    copy = allocate(array.shape, array.dtype.name)  # type: ignore[arg-type]
+    copy = allocate(array.shape, NAMES[array.dtype])
     copy[...] = array
     return copy
 
@@ -47,7 +51,8 @@ def frozen(array: Array) -> Array:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    """The first field of the array's C struct, as `PyArray_DATA` reads it. `array.ctypes` is ten times as slow."""
+    return _word_at(id(array) + _OBJECT_HEADER).value
 
 
 def check_bytes(size: int, what: str) -> None:

@@ -53,7 +53,7 @@ def differ(a: Size, b: Size) -> bool:
 
 
 def shapes_differ(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    return len(a) != len(b) or any(map(differ, a, b))
+    return a != b and (len(a) != len(b) or any(map(differ, a, b)))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -12,29 +12,36 @@ from gradwire_engine.core.errors import GraphError, quote, suggestion
 
 R = TypeVar("R", bound=BaseModel)
 
+MAPPINGS = (dict, Mapping)  # for isinstance, which is several times as quick with the first
 
-class Record(BaseModel):
+
+class _Readable(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, use_attribute_docstrings=True, arbitrary_types_allowed=True
+    )
+
+    @classmethod
+    def read(cls, given: object) -> Self:
+        return read(cls, given)
+
+
+class Record(_Readable):
     """An immutable group of settings that refuses a field it does not know, and names the nearest one."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True, arbitrary_types_allowed=True
-    )
+    model_config = ConfigDict(extra="forbid")
     field_word: typing.ClassVar[str] = "field"
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_fields(cls, given: Any) -> Any:
-        if isinstance(given, Mapping) and cls.model_config["extra"] == "forbid":
+        if isinstance(given, MAPPINGS):
             known = cls.__pydantic_fields__
-            for key in given.keys() - known.keys():
-                raise ValueError(f"unknown {cls.field_word} {quote(key)}{suggestion(str(key), known)}")
-            if isinstance(given.get("dtype"), np.dtype | type):
+            for key in given:
+                if key not in known:
+                    raise ValueError(f"unknown {cls.field_word} {quote(key)}{suggestion(str(key), known)}")
+            if "dtype" in given and isinstance(given["dtype"], np.dtype | type):
                 return {**given, "dtype": np.dtype(given["dtype"]).name}
         return given
-
-    @classmethod
-    def read(cls, given: object) -> Self:
-        return read(cls, given)
 
 
 class Settings(Record):
@@ -47,10 +54,8 @@ class Settings(Record):
             raise _explained(error, fields, self.field_word) from None
 
 
-class Report(Record):
+class Report(_Readable):
     """A record that is sent to callers. A reader ignores the fields that a later release has added."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 def read(model: type[R], given: object) -> R:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -82,5 +81,5 @@ class _Probe:
         return float(best)
 
     def _terms(self, point: Array) -> Array:
-        context = replace(self._context, inputs={**self._context.inputs, self._name: point})
+        context = self._context._replace(inputs={**self._context.inputs, self._name: point})
         return np.asarray(self._model.forward([self._of], context)["values"][self._of] * self._weights.astype(float))

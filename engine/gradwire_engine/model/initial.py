@@ -4,7 +4,7 @@ from collections.abc import Container
 
 import numpy as np
 
-from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.core.initializers import Initializer
 from gradwire_engine.core.leaves import Parameter
@@ -39,7 +39,7 @@ def grown(graph: Graph, name: str, table: Array | None, rows: int, seed: int) ->
 
 
 def with_rows(array: Array, rows: int) -> Array:
-    result = zeros((rows, *array.shape[1:]), array.dtype.name)  # type: ignore[arg-type]
+    result = zeros((rows, *array.shape[1:]), NAMES[array.dtype])
     result[: len(array)] = array
     return result
 

@@ -1,10 +1,9 @@
 """A graph with its resident tensors and its optimizer. Reads may run side by side; the caller keeps changes apart."""
 
-import secrets
+import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,9 +12,9 @@ from gradwire_engine.compiler.program import Port, Program
 from gradwire_engine.core.arrays import SparseGradient, read_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming
-from gradwire_engine.core.haste import take_time
 from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.memory import copied, frozen, zeros
+from gradwire_engine.core.patience import take_time
 from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model import initial
@@ -35,15 +34,17 @@ from gradwire_engine.runtime.team import Team
 # By a reply's field, then by node.
 Answer: TypeAlias = dict[str, dict[str, Any]]
 
+_MOST_RECENT = 16
+_fresh_draws = random.Random()
 
-@dataclass(frozen=True)
-class Context:
+
+class Context(NamedTuple):
     """The checked circumstances of a call. One that holds the resident tensors too is a kept forward pass."""
 
-    inputs: Mapping[str, Array] = field(default_factory=dict)
+    inputs: Mapping[str, Array] = {}
     training: bool = False
     key: tuple[int, int] = (0, 0)
-    resident: Mapping[str, Array] = field(default_factory=dict)
+    resident: Mapping[str, Array] = {}
     check_finite: bool = False
     batch: tuple[str, ...] = ()
     """The names whose inputs or tangents have a leading axis of points."""
@@ -54,16 +55,19 @@ class Model:
         self.graph, self.seed, self.team, self._vectors = graph, seed, team, vectors
         self.tensors = initial.first_values(graph, seed)
         self.descent = Descent()
+        self._recent: dict[Hashable, Program] = {}
+        """By all that a call brings, which spares a repeated one the work of binding."""
 
     # What a session holds
 
     def extend(self, nodes: Sequence[object]) -> None:
         graph = self.graph.extended(nodes)
         self.tensors |= initial.first_values(graph, self.seed, known=self.graph.leaves)
-        self.graph = graph
+        self.graph, self._recent = graph, {}
 
     def assign(self, values: Mapping[str, object]) -> None:
         self.tensors |= read_leaves(self.graph, values)
+        self._recent = {}
 
     def grow(self, rows: Mapping[str, int]) -> None:
         graph = self.graph
@@ -74,7 +78,7 @@ class Model:
             with blaming(name):
                 graph = graph.grown(name, table)
         self.descent.grow(rows)
-        self.graph, self.tensors = graph, self.tensors | tables
+        self.graph, self.tensors, self._recent = graph, self.tensors | tables, {}
 
     def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
         """Resident tensors, as they are now whatever comes later. By default, all parameters."""
@@ -101,6 +105,7 @@ class Model:
         batch: Sequence[str] = (),
         *,
         changes: bool = False,
+        check_finite: bool = False,
     ) -> Context:
         """Without a seed, a read draws afresh, and a change draws from the model's seed and its progress."""
         if seed is not None:
@@ -108,8 +113,8 @@ class Model:
         elif changes:
             key = (self.seed + self.descent.accumulations * 0x2545F4914F6CDD1D) % 2**63, self.descent.steps
         else:
-            key = secrets.randbits(63), 0
-        return Context(read_leaves(self.graph, inputs, batch), training, key, batch=tuple(batch))
+            key = _fresh_draws.getrandbits(63), 0
+        return Context(read_leaves(self.graph, inputs, batch), training, key, {}, check_finite, tuple(batch))
 
     def call_context(self, call: CallSettings, *, changes: bool = False, training: bool = False) -> Context:
         """`training` is the mode if the call names none."""
@@ -118,12 +123,10 @@ class Model:
                 "batch gives a result for each point, which a change cannot use; take the mean in the graph"
             )
         mode = training if call.training is None else call.training
-        return replace(
-            self.context(call.inputs, mode, call.seed, call.batch, changes=changes), check_finite=call.check_finite
-        )
+        return self.context(call.inputs, mode, call.seed, call.batch, changes=changes, check_finite=call.check_finite)
 
     def kept(self, context: Context) -> Context:
-        return replace(context, resident={name: frozen(array) for name, array in self.tensors.items()})
+        return context._replace(resident={name: frozen(array) for name, array in self.tensors.items()})
 
     def forward(self, outputs: Sequence[str], context: Context) -> Answer:
         return self.run(Forward(tuple(outputs)), context)
@@ -139,9 +142,10 @@ class Model:
     ) -> Answer:
         if accumulate:
             take_time()
-        dtype, wrt = self.graph[of].dtype, self.variables(wrt)
-        with blaming(of):
-            extras = {} if cotangent is None else {COTANGENT: read_array(cotangent, dtype)}
+        dtype, wrt, extras = self.graph[of].dtype, self.variables(wrt), {}
+        if cotangent is not None:
+            with blaming(of):
+                extras[COTANGENT] = read_array(cotangent, dtype)
         shape = extras[COTANGENT].shape if extras else None
         answer = self.run(
             Backward(of, wrt, tuple(outputs), shape, accumulate and not context.resident), context, extras
@@ -230,11 +234,17 @@ class Model:
         return tuple(filter(used.__contains__, self.graph.trainable))
 
     def run(self, query: Query, context: Context, extras: Mapping[Slot, Array] | None = None) -> Answer:
-        program = program_for(self.graph, query, self.binding(query, context, extras or {}))
+        extras, recent = extras or {}, self._recent
+        shapes = [(name, x.shape) for part in (context.inputs, extras, context.resident) for name, x in part.items()]
+        key = query, context.training, context.check_finite, context.batch, len(context.inputs), *shapes
+        if (program := recent.get(key)) is None:
+            if len(recent) >= _MOST_RECENT:
+                recent.clear()
+            recent[key] = program = program_for(self.graph, query, self.binding(query, context, extras))
         if not program.is_quick:
             take_time()
         answer: Answer = defaultdict(dict)
-        for (part, name), array in program.run(self.arrays(program, context, extras or {}), self.team).items():
+        for (part, name), array in program.run(self.arrays(program, context, extras), self.team).items():
             answer[part][name] = array
         return answer
 

@@ -9,6 +9,7 @@ seats. The leader waits for chunks, never for threads, so a helper that is aslee
 
 import numpy as np
 
+from gradwire_engine.core.patience import GO
 from gradwire_engine.runtime.native import (
     OK,
     atomic_add,
@@ -84,12 +85,14 @@ def assist(board: int, seats: int, seat: int, scratch: int) -> int:
     return 0
 
 
-@entry_point(8)
-def run(tape: int, end: int, bases: int, slots: int, passes: int, board: int, seats: int, scratch: int) -> int:
-    """Run a tape `passes` times, and return how many passes were completed.
+@entry_point(9)
+def run(
+    tape: int, end: int, bases: int, slots: int, passes: int, signal: int, board: int, seats: int, scratch: int
+) -> int:
+    """Run a tape `passes` times, or until the word at `signal` says otherwise. Return how many passes were completed.
 
-    `bases` holds `slots` addresses, then what each advances by after a pass. If an instruction fails, scratch's second
-    word says where it is.
+    `bases` holds `slots` addresses, then what each advances by after a pass. If an instruction fails, the result is
+    complemented, and scratch's second word says where the instruction is.
     """
     words, table = pointer(tape, np.int64), pointer(bases, np.int64)
     for done in range(passes):
@@ -103,8 +106,10 @@ def run(tape: int, end: int, bases: int, slots: int, passes: int, board: int, se
                     status = call(words[at], (tape + 8 * (at + HEADER), bases, chunk, scratch))
             if status < 0:
                 pointer(scratch, np.int64)[1] = at
-                return done
+                return ~done
             at += words[at + 2] - status
+        if atomic_load(signal) != GO:
+            return done + 1
         for slot in range(slots):
             if table[slots + slot]:
                 table[slot] += table[slots + slot]

@@ -1,7 +1,6 @@
 """The memory that a run needs beyond its inputs and results. Runs reuse it, so they find it in the cache."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
 
 from gradwire_engine.core.memory import address, allocate
 from gradwire_engine.runtime.native import SCRATCH_BYTES
@@ -17,20 +16,21 @@ class Workspace:
         self.scratch = address(self.words)
         self.arena = self.scratch + SCRATCH_BYTES
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if len(_idle) < _MOST_KEPT and self.arena_bytes <= _LARGEST_KEPT:
+            _idle.append(self)
+
 
 _idle: list[Workspace] = []
 
 
-@contextmanager
-def workspace(arena_bytes: int) -> Iterator[Workspace]:
+def workspace(arena_bytes: int) -> Workspace:
+    """One that is the caller's alone, until its block ends."""
     try:
         space = _idle.pop()
     except IndexError:
-        space = None
-    if space is None or space.arena_bytes < arena_bytes:
-        space = Workspace(arena_bytes)
-    try:
-        yield space
-    finally:
-        if len(_idle) < _MOST_KEPT and space.arena_bytes <= _LARGEST_KEPT:
-            _idle.append(space)
+        return Workspace(arena_bytes)
+    return space if space.arena_bytes >= arena_bytes else Workspace(arena_bytes)

@@ -6,7 +6,6 @@ along the first axis. That changes no step, and keeps SciPy's own work independe
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 from scipy import linalg, optimize
@@ -34,7 +33,7 @@ class Fitting(Search):
         with np.errstate(all="ignore"):
             is_finite = math.isfinite(norm := self._norm(self.best)) and np.isfinite(self._rotated(self.best)).all()
         if not is_finite:
-            model.backward(settings.residuals, self.names, 1, (), replace(self.at(self.best), check_finite=True))
+            model.backward(settings.residuals, self.names, 1, (), self.at(self.best)._replace(check_finite=True))
             raise NonFiniteError(
                 f"node {quote(settings.residuals)}: its squares or slopes overflow at the start",
                 node=settings.residuals,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ class Minimization(Search):
         self._uses_gradients = self._method not in _WITHOUT_GRADIENTS
         self._best_gradient, self._is_blocked = np.zeros_like(self.best), False
         if not all(np.isfinite(part).all() for part in self._exactly(self.best)):
-            model.backward(self._loss, self.names, None, (), replace(self.at(self.best), check_finite=True))
+            model.backward(self._loss, self.names, None, (), self.at(self.best)._replace(check_finite=True))
         self._evaluate(self.best)
         self._start, self._first_loss = self.best, self.best_loss
 

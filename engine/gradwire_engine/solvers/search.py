@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -76,7 +75,7 @@ class Search:
             raise Cancelled
         context = context or self.context
         values = {name: read_array(value, self.model.graph[name].dtype) for name, value in self.split(point).items()}
-        return replace(context, inputs={**context.inputs, **values})
+        return context._replace(inputs={**context.inputs, **values})
 
     def note(self, point: Array, loss: float) -> None:
         if (

@@ -9,6 +9,7 @@ import numpy as np
 from gradwire_engine.compiler.program import Outcome, Program
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, suggestion
+from gradwire_engine.core.patience import current_patience
 from gradwire_engine.model.binding import Cut
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import check_scalar
@@ -80,11 +81,9 @@ class Training:
 
         start = time.perf_counter()
         outcomes = self._run(program, count, arrays, streams)
-        if count == self._pace or time.perf_counter() - start > SLICE_SECONDS:
-            self._pace = max(
-                self._workers,
-                min(4 * count, int(self._workers * SLICE_SECONDS * count / (time.perf_counter() - start))),
-            )
+        passes, seconds = sum(outcome.passes for outcome in outcomes), time.perf_counter() - start
+        if passes == self._pace or seconds > SLICE_SECONDS:
+            self._pace = max(self._workers, min(4 * passes, int(self._workers * SLICE_SECONDS * passes / seconds)))
         for outcome in outcomes:
             self._record(outcome)
         for error in filter(None, (outcome.error for outcome in outcomes)):
@@ -108,7 +107,9 @@ class Training:
     ) -> list[Outcome]:
         workers = min(self._workers, count)
         if self._settings.parallel == "synchronous":
-            return [program.repeat(count, arrays, streams, self._model.team, self._settings.workers)]
+            return [
+                program.repeat(count, arrays, streams, self._model.team, self._settings.workers, current_patience())
+            ]
 
         def work(worker: int) -> Outcome:
             own = {slot: stream[worker::workers] for slot, stream in streams.items()}

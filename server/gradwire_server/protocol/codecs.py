@@ -13,18 +13,20 @@ import orjson
 from pydantic import BaseModel, RootModel
 
 from gradwire_engine.core.arrays import NON_FINITE
-from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_server.protocol.problems import UnreadableError
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 
+_FIRST_BUFFER = 32 << 10  # the default is so large that each call would map fresh pages
+_NAMES_MSGPACK = re.compile(r"msgpack(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 _NON_FINITE_NAMES = {repr(number): name for name, number in NON_FINITE.items()}
 
 
 def is_msgpack(media_types: str) -> bool:
     """Whether a Content-Type or Accept header names MessagePack, under any of its usual names."""
-    return bool(re.search(r"msgpack(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", media_types, re.IGNORECASE))
+    return media_types == MSGPACK or bool(_NAMES_MSGPACK.search(media_types))
 
 
 def decode(body: bytes, media_type: str) -> Any:
@@ -43,7 +45,7 @@ def decode(body: bytes, media_type: str) -> Any:
 
 
 def encode_msgpack(message: object) -> bytes:
-    encoded: bytes = msgpack.packb(message, default=_packable)
+    encoded: bytes = msgpack.packb(message, default=_packable, buf_size=_FIRST_BUFFER)
     return encoded
 
 
@@ -58,7 +60,7 @@ def _fields(record: BaseModel) -> dict[str, object]:
 
 def _packable(value: object) -> object:
     if isinstance(value, np.ndarray):
-        return {"dtype": value.dtype.name, "shape": value.shape, "data": value.ravel().view(np.uint8).data}
+        return {"dtype": NAMES.get(value.dtype) or value.dtype.name, "shape": value.shape, "data": value.ravel().data}
     if isinstance(value, BaseModel):
         return _fields(value)
     if isinstance(value, np.generic):

@@ -1,32 +1,41 @@
 """Endpoints over a WebSocket, for callers in a hot loop. Requests are answered in order, each in its own encoding."""
 
 import asyncio
+import functools
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from fastapi import WebSocket, WebSocketDisconnect
+from starlette.types import Receive, Send
 
 from gradwire_engine.core.errors import GradwireError, GraphError
 from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_json, encode_msgpack
 from gradwire_server.protocol.messages import ChannelRequest, Encoding
 from gradwire_server.protocol.problems import INTERNAL, Problem
 from gradwire_server.routes.dispatch import SMALL_BODY, Call, dispatch, no_route
-from gradwire_server.routes.table import ENDPOINTS, Events, Text
+from gradwire_server.routes.lingering import Lingering
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
 from gradwire_server.sessions.service import Service
+
+_LONGEST_KEPT_PATH = 256
 
 logger = logging.getLogger("gradwire")
 
 
-async def converse(service: Service, socket: WebSocket) -> None:
-    await socket.accept()
-    with suppress(WebSocketDisconnect):
-        while (frame := await socket.receive())["type"] == "websocket.receive":
+async def converse(service: Service, lingering: Lingering, receive: Receive, send: Send) -> None:
+    await receive()
+    await send({"type": "websocket.accept"})
+    with suppress(OSError):  # which is how ASGI says that the caller has left
+        while (frame := await receive())["type"] == "websocket.receive":
+            lingering.received()
             if frame.get("bytes") is None:
-                await socket.send_text((await _answer(service, frame["text"].encode(), JSON)).decode())
+                reply = await _answer(service, frame["text"].encode(), JSON)
+                await send({"type": "websocket.send", "text": reply.decode()})
             else:
-                await socket.send_bytes(await _answer(service, frame["bytes"], MSGPACK))
+                await send({"type": "websocket.send", "bytes": await _answer(service, frame["bytes"], MSGPACK)})
+            lingering.replied()
 
 
 async def _answer(service: Service, frame: bytes, media_type: str) -> bytes:
@@ -58,11 +67,19 @@ async def _answer(service: Service, frame: bytes, media_type: str) -> bytes:
 
 
 def _routed(request: ChannelRequest, size: int) -> Call:
-    path, _, query = request.path.partition("?")
-    path, body = unquote(path), {} if request.body is None else request.body
+    route = _route if len(request.path) > _LONGEST_KEPT_PATH else _kept_route
+    return Call(*route(request.method, request.path), lambda: {} if request.body is None else request.body, size)
+
+
+def _route(method: str, target: str) -> tuple[Endpoint, Mapping[str, str], Mapping[str, str]]:
+    path, _, query = target.partition("?")
+    path = unquote(path)
     for endpoint in ENDPOINTS:
-        if endpoint.method == request.method and (match := endpoint.pattern.match(path)):
+        if endpoint.method == method and (match := endpoint.pattern.match(path)):
             if Events in endpoint.replies:
                 raise GraphError("events come only over HTTP; on the channel, ask for the job with ?wait=")
-            return Call(endpoint, match.groupdict(), dict(parse_qsl(query, True)) if query else {}, lambda: body, size)
-    raise no_route(request.method, path)
+            return endpoint, match.groupdict(), dict(parse_qsl(query, True))
+    raise no_route(method, path)
+
+
+_kept_route = functools.lru_cache(maxsize=256)(_route)

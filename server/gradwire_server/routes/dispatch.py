@@ -2,12 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from gradwire_engine.core.errors import GradwireError, LimitError, quote, suggestion
-from gradwire_engine.core.haste import TooSlow, in_a_hurry
+from gradwire_engine.core.patience import Patience, TooSlow
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import NotFoundError, WrongMethodError
 from gradwire_server.routes.table import ENDPOINTS, Endpoint
@@ -18,8 +16,7 @@ R = TypeVar("R")
 SMALL_BODY = 64 << 10
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     endpoint: Endpoint
     path: Mapping[str, str]
     query: Mapping[str, str]
@@ -30,7 +27,7 @@ class Call:
 async def dispatch(service: Service, call: Call, encode: Callable[[object, Encoding], R]) -> R:
     """Decoding and encoding run where the handler does, since a large tensor makes them slow too."""
     endpoint = call.endpoint
-    query = endpoint.query.read(dict(call.query))
+    query = endpoint.query.read(dict(call.query)) if call.query else endpoint.plain_query
 
     def arguments() -> dict[str, object]:
         return endpoint.arguments(service, call.path, query, call.body)
@@ -43,8 +40,11 @@ async def dispatch(service: Service, call: Call, encode: Callable[[object, Encod
             given = arguments() if call.size <= SMALL_BODY else await asyncio.to_thread(arguments)
             return encode(await endpoint.handler(**given), query)
         if endpoint.may_be_quick and call.size <= SMALL_BODY:
-            with suppress(TooSlow), in_a_hurry():
-                return answer()
+            try:
+                with Patience(hurried=True):
+                    return answer()
+            except TooSlow:
+                pass
         return await asyncio.to_thread(answer)
     except MemoryError:
         raise LimitError("the server has too little memory for this call") from None

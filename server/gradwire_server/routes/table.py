@@ -3,6 +3,7 @@
 A handler's parameters say what it needs: `service`, `session`, `job`, a `body` or a `query`.
 """
 
+import functools
 import inspect
 import typing
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -48,6 +49,10 @@ class Endpoint:
         self.replies: tuple[type, ...] = typing.get_args(self._hints["return"]) or (self._hints["return"],)
         self.is_async = inspect.iscoroutinefunction(handler)
         """Such a handler runs on the event loop, and so must not compute."""
+
+    @functools.cached_property
+    def plain_query(self) -> Encoding:
+        return self.query()
 
     def arguments(
         self, service: Service, path: Mapping[str, str], query: Record, body: Callable[[], object]

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
 from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.core.patience import Patience
 from gradwire_engine.solvers.base import Solver
 from gradwire_server.protocol.messages import JobInfo
 from gradwire_server.protocol.problems import INTERNAL, Problem
@@ -63,7 +64,8 @@ class Job:
 
         ending: dict[str, object] = {"status": "failed"}
         try:
-            result, finished = solver.run(counted_turn, lambda: self._cancelled)
+            with Patience():
+                result, finished = solver.run(counted_turn, lambda: self._cancelled)
             ending = {"status": "done" if finished else "cancelled", "result": result}
         except GradwireError as failure:
             ending["error"] = Problem.of(failure)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TypeVar
 
 from gradwire_engine.core.errors import GraphError, quote
@@ -51,7 +50,7 @@ class Session:
         )
 
     def describe(self) -> m.SessionInfo:
-        with self._turns.reading():
+        with self._turns.reading:
             summary, graph, optimizer = self.summary(), self.graph, self._model.descent.optimizer
         nodes = {
             name: m.NodeInfo(op=op, shape=reported(graph[name].shape), dtype=graph[name].dtype)
@@ -69,7 +68,7 @@ class Session:
         return self.describe()
 
     def tensors(self, names: Sequence[str] | None) -> m.Resident:
-        with self._turns.reading():
+        with self._turns.reading:
             return m.Resident(tensors=self._model.read(names), version=self.version)
 
     def assign(self, tensors: Mapping[str, object]) -> m.Changed:
@@ -83,7 +82,7 @@ class Session:
         return m.Changed(version=version)
 
     def accumulated(self) -> m.Accumulated:
-        with self._turns.reading():
+        with self._turns.reading:
             return m.Accumulated(gradients=self._model.descent.accumulated)
 
     def clear_accumulated(self) -> m.Changed:
@@ -97,11 +96,11 @@ class Session:
         return m.Changed(version=version)
 
     def read(self, call: Callable[[Model, Q], R], request: Q) -> R:
-        with self._turns.reading():
+        with self._turns.reading:
             return call(self._model, request)
 
     def forward(self, request: m.ForwardRequest) -> m.ForwardReply:
-        with self._turns.reading():
+        with self._turns.reading:
             context = self._model.call_context(request)
             values = self._model.forward(request.outputs, context)["values"]
             if not request.keep:
@@ -110,7 +109,7 @@ class Session:
             return m.ForwardReply(values=values, tape=tape)
 
     def backward(self, request: m.BackwardRequest) -> m.BackwardReply:
-        with self._change() if request.accumulate else self._turns.reading() as version:
+        with self._change() if request.accumulate else self._turns.reading as version:
             context = self._backward_context(request)
             answer = self._model.backward(
                 request.of, request.wrt, request.cotangent, request.outputs, context, request.accumulate
@@ -140,7 +139,7 @@ class Session:
         return job
 
     def close(self) -> None:
-        with self._turns.changing():  # behind any start that is under way
+        with self._turns.changing:  # behind any start that is under way
             self._closed, job = True, self._running_job()
         if job:
             job.cancel()
@@ -155,7 +154,7 @@ class Session:
         context = self._tapes[request.tape]
         if request.accumulate and context.batch:
             raise GraphError("this tape holds a batch of points, whose gradients cannot accumulate")
-        return replace(context, check_finite=request.check_finite)
+        return context._replace(check_finite=request.check_finite)
 
     def _running_job(self) -> Job | None:
         return self._job if self._job and self._job.is_running else None
@@ -163,7 +162,7 @@ class Session:
     @contextmanager
     def _change(self) -> Iterator[int]:
         """A turn to change the model, and the version that it will have if the block succeeds."""
-        with self._turns.changing():
+        with self._turns.changing:
             if self._closed:
                 raise NotFoundError(f"session {quote(self.id)} was deleted", code="unknown_session")
             if job := self._running_job():
@@ -175,7 +174,7 @@ class Session:
 
     @contextmanager
     def _job_turn(self) -> Iterator[int]:
-        with self._turns.changing():
+        with self._turns.changing:
             self.version += 1  # even a slice that fails may have made steps
             yield self.version
 

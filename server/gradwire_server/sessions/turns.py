@@ -2,43 +2,60 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 
-from gradwire_engine.core.haste import take_time
+from gradwire_engine.core.patience import ENDLESS, Patience, current_patience, take_time
 
 _CHANGING = -1
 
 
 class Turns:
     def __init__(self) -> None:
-        self._condition = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._condition = threading.Condition(self._lock)
         self._queue: deque[object] = deque()
         self._readers = 0
+        self._changer: Patience = ENDLESS
+        self.reading, self.changing = _Turn(self, shared=True), _Turn(self, shared=False)
 
-    def reading(self) -> AbstractContextManager[None]:
-        return self._turn(shared=True)
+    def take(self, shared: bool) -> None:
+        with self._lock:
+            if self._queue or self._is_taken(shared):
+                self._wait(shared)
+            if shared:
+                self._readers += 1
+            else:
+                self._readers, self._changer = _CHANGING, current_patience()
+                self._ask_for_pause()
 
-    def changing(self) -> AbstractContextManager[None]:
-        return self._turn(shared=False)
+    def give_back(self, shared: bool) -> None:
+        with self._lock:
+            self._readers, self._changer = self._readers - 1 if shared else 0, ENDLESS
+            if self._queue:
+                self._condition.notify_all()
 
     def _is_taken(self, shared: bool) -> bool:
         return self._readers == _CHANGING if shared else self._readers != 0
 
-    @contextmanager
-    def _turn(self, shared: bool) -> Iterator[None]:
-        with self._condition:
-            if self._queue or self._is_taken(shared):
-                take_time()
-            self._queue.append(ticket := object())
-            while self._queue[0] is not ticket or self._is_taken(shared):
-                self._condition.wait()
-            self._queue.popleft()
-            self._readers = self._readers + 1 if shared else _CHANGING
-            self._condition.notify_all()
-        try:
-            yield
-        finally:
-            with self._condition:
-                self._readers = self._readers - 1 if shared else 0
-                self._condition.notify_all()
+    def _ask_for_pause(self) -> None:
+        if self._changer is not ENDLESS:
+            self._changer.pause(bool(self._queue))
+
+    def _wait(self, shared: bool) -> None:
+        take_time()
+        self._queue.append(ticket := object())
+        self._ask_for_pause()
+        while self._queue[0] is not ticket or self._is_taken(shared):
+            self._condition.wait()
+        self._queue.popleft()
+        self._condition.notify_all()
+
+
+class _Turn:
+    def __init__(self, turns: Turns, *, shared: bool) -> None:
+        self._turns, self._shared = turns, shared
+
+    def __enter__(self) -> None:
+        self._turns.take(self._shared)
+
+    def __exit__(self, *_: object) -> None:
+        self._turns.give_back(self._shared)

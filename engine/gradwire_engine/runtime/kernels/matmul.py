@@ -9,6 +9,7 @@ from gradwire_engine.runtime.native import OK, Pointer, call, kernel, native, op
 
 DEPTH = 256
 TILE_ROWS = 6
+UNROLL = 4
 MOST_BLOCK_ROWS = 192
 _PANEL_BYTES = 128 << 10  # of scratch, for a packed panel of b; packed rows of a follow it
 
@@ -25,6 +26,7 @@ _PANEL_BYTES = 128 << 10  # of scratch, for a packed panel of b; packed rows of 
     LANES,
     PANEL,
     TILES,
+    UNROLLED_TILE,
     PACK_A,
     PACK_B,
     ROW_BLOCKS,
@@ -33,7 +35,7 @@ _PANEL_BYTES = 128 << 10  # of scratch, for a packed panel of b; packed rows of 
     CHUNKS,
     BATCH_RANK,
     BATCH_AXES,
-) = range(6, 25)
+) = range(6, 26)
 
 
 @native
@@ -55,8 +57,10 @@ def _block(words: Pointer, c: int, a: int, b: int, rows: int, columns: int, scra
                 call(words[PACK_B], (scratch, right, b_step, words[B_COLUMN], depth, width))
                 right, b_step = scratch, panel * size
             variants, strip = (width - 1) // lanes * TILE_ROWS - 1, left
+            is_regular = words[UNROLLED_TILE] and width > panel - lanes and depth % UNROLL == 0
+            full = words[UNROLLED_TILE] if is_regular else tiles[variants + TILE_ROWS]
             for i in range(0, rows, TILE_ROWS):
-                tile = tiles[variants + min(TILE_ROWS, rows - i)]
+                tile = full if rows - i >= TILE_ROWS else tiles[variants + rows - i]
                 call(tile, (c + i * c_row + j * size, c_row, strip, a_row, a_step, right, b_step, depth, width, k))
                 strip += tile_stride
 

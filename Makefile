@@ -23,11 +23,7 @@ reference: .venv/base
 	$(BIN)/python docs/reference.py > docs/ops.md
 
 benchmark: .venv/peers
-	$(BIN)/python benchmarks/start_up.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/tables.py
-	$(BIN)/python benchmarks/round_trips.py
-	$(BIN)/python benchmarks/derivatives.py
+	$(BIN)/python benchmarks/run.py $(OPTIONS)
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

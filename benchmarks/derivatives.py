@@ -1,7 +1,7 @@
 """Three Gaussian peaks at a million points: what derivatives cost, and a whole fit beside `curve_fit`."""
 
 import numpy as np
-from harness import seconds, seconds_each, server
+from harness import heading, in_turns, repeated, row, seconds, server
 from scipy.optimize import curve_fit
 
 import gradwire as gw
@@ -26,9 +26,9 @@ def costs(nodes: list[dict[str, object]]) -> None:
         "gradient": lambda: model.backward("loss", None, None, (), context),
         "Hessian-vector product": lambda: model.directional("hvp", "loss", {"p": TRUTH}, (), context),
     }
-    ms = {name: seconds_each(lambda count, f=f: all(f() for _ in range(count))) * 1e3 for name, f in calls.items()}
+    times = in_turns({name: repeated(call) for name, call in calls.items()})
     for name, unit in (("Jacobian", "residuals"), ("Hessian-vector product", "gradient")):
-        print(f"{name} {ms[name]:.1f} ms, {unit} {ms[unit]:.1f} ms: {ms[name] / ms[unit]:.1f} times")
+        row(f"The {name}, beside the {unit}", times[name] * 1e3, times[unit] * 1e3, times[name] / times[unit])
 
 
 def fits(client: gw.Client, nodes: list[dict[str, object]], x: np.ndarray, y: np.ndarray) -> None:
@@ -37,7 +37,7 @@ def fits(client: gw.Client, nodes: list[dict[str, object]], x: np.ndarray, y: np
         ours = seconds(lambda: session.least_squares("r", progress=False))
         theirs = min(seconds(lambda: curve_fit(peaks, x, y, START)) for _ in range(3))
         np.testing.assert_allclose(session.tensors()["p"], curve_fit(peaks, x, y, START)[0], rtol=1e-6)
-    print(f"fit {ours:.2f} s, curve_fit {theirs:.2f} s: {theirs / ours:.1f} times as fast")
+    row("A server's first fit, beside `scipy.optimize.curve_fit`", ours * 1e3, theirs * 1e3, ours / theirs)
 
 
 def main() -> None:
@@ -47,6 +47,7 @@ def main() -> None:
     nodes = [{"name": name, "op": "input", "value": value} for name, value in (("x", x), ("y", y))]
     nodes += [{"name": "p", "op": "parameter", "value": START}, {"name": "r", "expr": f"{model} - y"}]
     nodes += [{"name": "loss", "expr": "sum(r^2)"}]
+    heading(["ms", "First", "Second", "Ratio"])
     costs(nodes)
     with server() as client:
         fits(client, nodes, x, y)

@@ -1,34 +1,77 @@
-"""The value and gradient of Rosenbrock's function of 1,000 variables, at a point that comes with the call."""
+"""A small call beside an empty one, and a large tensor beside a bare echo of its bytes."""
+
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
 
 import httpx
 import numpy as np
-from harness import seconds_each, server
+from harness import heading, in_turns, listening, repeated, row, server
+from websockets.sync.client import connect
+from workloads import rosenbrock
 
 import gradwire as gw
 from gradwire_server.protocol.codecs import MSGPACK, decode, encode_msgpack
 
+HEADERS = {"Content-Type": MSGPACK, "Accept": MSGPACK}
+POINT = np.linspace(-1, 1, 1000)
 
-def main() -> None:
-    w, point = gw.parameter("w", np.zeros(1000)), np.linspace(-1, 1, 1000)
-    loss = gw.sum(100 * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2).named("loss")
-    headers = {"Content-Type": MSGPACK, "Accept": MSGPACK}
-    with server() as client, httpx.Client(base_url=client.url, headers=headers, trust_env=False) as http:
-        session = client.session(loss)
 
-        def over_http() -> object:
-            body = encode_msgpack({"of": "loss", "inputs": {"w": point}})
-            return decode(http.post(f"/v1/sessions/{session.id}/backward", content=body).content, MSGPACK)
+def small_session(client: gw.Client) -> gw.Session:
+    return client.session(rosenbrock().loss(gw, gw.parameter("w", POINT)).named("loss"))
+
+
+def report(title: str, unit: float, times: dict[str, float]) -> None:
+    heading([title, "Time", "Ratio"])
+    for name, time in times.items():
+        row(name, time / unit, time / next(iter(times.values())))
+
+
+def small_calls(client: gw.Client, http: httpx.Client) -> None:
+    session, body = small_session(client), {"of": "loss", "inputs": {"w": POINT}}
+    path = f"/v1/sessions/{session.id}/backward"
+    with connect(client.url.replace("http", "ws") + "/v1/channel", compression=None, proxy=None) as channel:
+
+        def on_channel() -> None:
+            channel.send(encode_msgpack({"method": "POST", "path": path, "body": body}))
+            assert decode(channel.recv(), MSGPACK)["status"] == 200
 
         calls = {
             "An empty `/healthz`, by httpx": lambda: http.get("/healthz"),
-            "Value and gradient, by httpx": over_http,
-            "Value and gradient, by the Python client on the channel": lambda: session.backward(
-                loss, inputs={w: point}
+            "Value and gradient, by httpx": lambda: decode(
+                http.post(path, content=encode_msgpack(body)).raise_for_status().content, MSGPACK
             ),
+            "The same on the channel": on_channel,
+            "The same by the Python client": lambda: session.backward("loss", inputs={"w": POINT}),
         }
-        print("| Call | µs |\n|---|--:|")
-        for name, call in calls.items():
-            print(f"| {name} | {seconds_each(lambda count, call=call: all(call() for _ in range(count))) * 1e6:.0f} |")
+        report("µs a call", 1e-6, in_turns({name: repeated(call) for name, call in calls.items()}, 21, 0.05))
+
+
+def large_tensors(client: gw.Client) -> None:
+    tensor = np.random.default_rng(0).random(25_000_000, "float32")
+    session, content = client.session(gw.input("x", ["n"]), dtype="float32"), tensor.tobytes()
+    command = sys.executable, "-m", "uvicorn", "--lifespan=off", f"--app-dir={Path(__file__).parent}", "echo:app"
+
+    def echoed(url: str) -> None:
+        with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/", content)
+            assert len(connection.getresponse().read()) == len(content)
+
+    with listening(*command) as echo:
+        calls: dict[str, Any] = {
+            "A bare echo, by `http.client` and uvicorn": lambda: echoed(echo.url),
+            "Up, by the Python client": lambda: session.assign({"x": tensor}),
+            "Down": lambda: session.tensors("x")["x"],
+        }
+        report("ms for 100 MB", 1e-3, in_turns({name: repeated(call) for name, call in calls.items()}))
+
+
+def main() -> None:
+    with server() as client, httpx.Client(base_url=client.url, headers=HEADERS, trust_env=False) as http:
+        small_calls(client, http)
+        large_tensors(client)
 
 
 if __name__ == "__main__":

@@ -5,29 +5,32 @@ import statistics
 import time
 
 import numpy as np
-from harness import seconds, server
+from harness import heading, row, seconds, server, serving
 
 FUNCTIONS = ["sin", "cos", "tanh", "exp", "log1p", "sigmoid", "softplus", "sqrt", "atan", "erf"]
 
 
+def random_formula(rng: np.random.Generator, point: object) -> list[dict[str, object]]:
+    a, b, c, d, e = rng.choice(FUNCTIONS, 5)
+    expr = f"sum({a}(x) * {b}(x) / (2 + {c}({d}(x))) - {e}(x))"
+    return [{"name": "x", "op": "parameter", "value": point}, {"name": "y", "expr": expr}]
+
+
+def _seconds_to_ready() -> float:
+    start = time.perf_counter()
+    with serving():
+        return time.perf_counter() - start
+
+
 def main() -> None:
+    heading(["ms", "Median", "Worst"])
+    times = [_seconds_to_ready() * 1e3 for _ in range(6)][1:]  # the first may have filled the kernel cache
+    row("From `gradwire serve` to ready, 5 times", statistics.median(times), max(times))
     rng = np.random.default_rng(0)
-    readiness = []
-    for _ in range(6):
-        start = time.perf_counter()
-        with server():
-            readiness.append(time.perf_counter() - start)
-    del readiness[0]  # it may have filled the kernel cache
-    print(f"ready: median {statistics.median(readiness):.2f} s, worst {max(readiness):.2f} s")
     with server() as client:
-        for label, point in (("a vector", rng.random(1000)), ("a scalar", 0.5)):
-            times = []
-            for _ in range(20):
-                a, b, c, d, e = rng.choice(FUNCTIONS, 5)
-                expr = f"sum({a}(x) * {b}(x) / (2 + {c}({d}(x))) - {e}(x))"
-                nodes = [{"name": "x", "op": "parameter", "value": point}, {"name": "y", "expr": expr}]
-                times.append(seconds(functools.partial(client.backward, "y", nodes=nodes)) * 1e3)
-            print(f"new formula of {label}: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms")
+        graphs = [random_formula(rng, rng.random(1000)) for _ in range(20)]
+        times = [seconds(functools.partial(client.backward, "y", nodes=nodes)) * 1e3 for nodes in graphs]
+    row("The gradient of a new ten-op formula, 20 times", statistics.median(times), max(times))
 
 
 if __name__ == "__main__":

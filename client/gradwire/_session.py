@@ -240,8 +240,7 @@ class BaseSession(Derivatives, Generic[J]):
 
     async def _request(self, method: str, route: str, /, **fields: Any) -> Any:
         await self._add([*flattened([fields.pop("nodes", ())]), *mentioned(fields)])
-        send = self._transport.send if route == "tensors" else self._transport.compute
-        return await send(method, f"{self._path}/{route}", request_body(fields, self._document))
+        return await self._transport.compute(method, f"{self._path}/{route}", request_body(fields, self._document))
 
 
 class Session(BaseSession[Job], Blocking):

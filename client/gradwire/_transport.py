@@ -11,7 +11,8 @@ import httpx
 
 from gradwire._channel import FAILURES, Channels
 from gradwire_engine.core.errors import GradwireError
-from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_msgpack
+from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, decode, encode_msgpack, msgpack_pieces
+from gradwire_server.protocol.gathering import Gathering
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 
 _CONNECT_SECONDS = 10
@@ -50,39 +51,62 @@ class Transport:
 
     async def send(self, method: str, path: str, body: object = None, query: Mapping[str, Any] | None = None) -> Any:
         """The reply's message, or its text."""
-        if self._http.is_closed:
-            raise TransportError("this client is closed")
-        request = self._http.build_request(
-            method, path, content=None if body is None else encode_msgpack(body), params=query
-        )
-        try:
-            reply = self._http.send(request) if isinstance(self._http, httpx.Client) else await self._http.send(request)
-        except httpx.TransportError as error:
-            raise self._no_answer(error) from error
-        media_type = reply.headers.get("content-type", "")
-        if media_type.startswith(PROBLEM_JSON):
-            raise Problem.read(decode(reply.content, JSON)).error()
-        if not reply.is_success or media_type.startswith((JSON, "text/html")):
-            raise TransportError(
-                f"{self.url} did not answer as a gradwire server: {reply.status_code} {reply.text[:200]}"
-            )
-        return decode(reply.content, MSGPACK) if media_type == MSGPACK else reply.text
+        return await self._over_http(method, path, [] if body is None else msgpack_pieces(body), query)
 
     async def compute(self, method: str, path: str, body: object) -> Any:
         """Like `send`, for a call that may be one of many. Once it is, it goes over a WebSocket, if it is small."""
-        if next(self._calls) < _CALLS_BEFORE_CHANNEL or not self._channels.is_available or self._http.is_closed:
-            return await self.send(method, path, body)
-        request = encode_msgpack({"method": method, "path": path, "body": body})
-        try:
-            frame = await self._channels.exchange(request) if len(request) <= _LARGEST_ON_CHANNEL else None
-        except FAILURES as error:
-            raise self._no_answer(error) from error
+        pieces, frame = msgpack_pieces(body), None
+        is_hot = next(self._calls) >= _CALLS_BEFORE_CHANNEL and self._channels.is_available
+        if is_hot and sum(map(len, pieces)) <= _LARGEST_ON_CHANNEL and not self._http.is_closed:
+            # The body is the envelope's last value, so it can take the place of the nil, which is one byte.
+            envelope = encode_msgpack({"method": method, "path": path, "body": None})[:-1]
+            try:
+                frame = await self._channels.exchange(b"".join([envelope, *pieces]))
+            except FAILURES as error:
+                raise self._no_answer(error) from error
         if frame is None:
-            return await self.send(method, path, body)
+            return await self._over_http(method, path, pieces, None)
         reply = decode(frame, MSGPACK)
         if reply["status"] >= 400:
             raise Problem.read(reply["body"]).error()
         return reply["body"]
+
+    async def _over_http(self, method: str, path: str, pieces: list[Bytes], query: Mapping[str, Any] | None) -> Any:
+        if self._http.is_closed:
+            raise TransportError("this client is closed")
+        try:
+            reply, body = await self._exchange(method, path, pieces, query)
+        except httpx.TransportError as error:
+            raise self._no_answer(error) from error
+        media_type = reply.headers.get("content-type", "")
+        if media_type.startswith(PROBLEM_JSON):
+            raise Problem.read(decode(body, JSON)).error()
+        if reply.is_success and media_type == MSGPACK:
+            return decode(body, MSGPACK)
+        text = str(body, errors="replace")
+        if not reply.is_success or media_type.startswith((JSON, "text/html")):
+            raise TransportError(f"{self.url} did not answer as a gradwire server: {reply.status_code} {text[:200]}")
+        return text
+
+    async def _exchange(
+        self, method: str, path: str, pieces: list[Bytes], query: Mapping[str, Any] | None
+    ) -> tuple[httpx.Response, Bytes]:
+        async def awaited() -> AsyncIterator[bytes]:
+            for piece in pieces:
+                yield bytes(piece)
+
+        options: dict[str, Any] = {"params": query, "headers": {"Content-Length": str(sum(map(len, pieces)))}}
+        if isinstance(self._http, httpx.Client):
+            with self._http.stream(method, path, content=map(bytes, pieces), **options) as reply:
+                gathering = Gathering(reply.headers.get("content-length"))
+                for piece in reply.iter_bytes():
+                    gathering.add(piece)
+        else:
+            async with self._http.stream(method, path, content=awaited(), **options) as reply:
+                gathering = Gathering(reply.headers.get("content-length"))
+                async for piece in reply.aiter_bytes():
+                    gathering.add(piece)
+        return reply, gathering.body
 
     def _no_answer(self, error: Exception) -> TransportError:
         return TransportError(f"no answer from {self.url}: {str(error) or type(error).__name__}")

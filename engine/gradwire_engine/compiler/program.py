@@ -86,8 +86,8 @@ class Program:
 
     @property
     def is_quick(self) -> bool:
-        """Whether its latest run was over in less time than handing it to another thread would cost."""
-        return self._has_small_results and self._timing.latest < _QUICK_SECONDS
+        """Whether a run takes less time than handing it to another thread would cost."""
+        return self._has_small_results and self._timing.least < _QUICK_SECONDS
 
     @property
     def weight(self) -> int:

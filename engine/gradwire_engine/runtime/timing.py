@@ -13,7 +13,8 @@ _RUNS_A_TRIAL = 64
 
 class Timing:
     def __init__(self) -> None:
-        self.latest = math.inf
+        self.least = math.inf
+        """What a pass takes when nothing is in its way."""
         self._runs = 0
         self._alone, self._helped = deque([math.inf], maxlen=3), deque([math.inf], maxlen=3)
 
@@ -24,5 +25,5 @@ class Timing:
         return helped > _SURE_GAIN_SECONDS or (helped < alone) != is_trial
 
     def record(self, seconds: float, helped: bool) -> None:
-        self.latest = seconds
+        self.least = min(self.least, seconds)
         (self._helped if helped else self._alone).append(seconds)

@@ -4,8 +4,9 @@ import base64
 import codecs
 import math
 import re
+import secrets
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgpack
 import numpy as np
@@ -14,11 +15,16 @@ from pydantic import BaseModel, RootModel
 
 from gradwire_engine.core.arrays import NON_FINITE
 from gradwire_engine.core.dtypes import NAMES, Array
-from gradwire_engine.core.errors import GraphError, quote
+from gradwire_engine.core.errors import GraphError, LimitError, quote
 from gradwire_server.protocol.problems import UnreadableError
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 
+Bytes: TypeAlias = bytes | memoryview
+
+_MARK = codecs.BOM_UTF8
+_PIECE = 1 << 20
+_STAND_IN = secrets.token_bytes(32)  # never sent, so no caller's data can hold it
 _FIRST_BUFFER = 32 << 10  # the default is so large that each call would map fresh pages
 _NAMES_MSGPACK = re.compile(r"msgpack(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 _NON_FINITE_NAMES = {repr(number): name for name, number in NON_FINITE.items()}
@@ -29,11 +35,11 @@ def is_msgpack(media_types: str) -> bool:
     return media_types == MSGPACK or bool(_NAMES_MSGPACK.search(media_types))
 
 
-def decode(body: bytes, media_type: str) -> Any:
+def decode(body: Bytes, media_type: str) -> Any:
     try:
         if is_msgpack(media_type):
             return msgpack.unpackb(body)
-        return orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+        return orjson.loads(memoryview(body)[len(_MARK) :] if body[: len(_MARK)] == _MARK else body)
     except ValueError as error:
         if isinstance(error, msgpack.StackError) or "depth" in str(error):
             raise GraphError("the body nests too deeply", code="too_deep") from None
@@ -49,6 +55,27 @@ def encode_msgpack(message: object) -> bytes:
     return encoded
 
 
+def msgpack_pieces(message: object) -> list[Bytes]:
+    """The same bytes in pieces. Those of large arrays are views, so that nothing is copied before it is sent."""
+    large: list[memoryview] = []
+
+    def packable(value: object) -> object:
+        if not (isinstance(value, np.ndarray) and value.nbytes > _PIECE):
+            return _packable(value)
+        large.append(value.ravel().data.cast("B"))
+        return _packed(value, _STAND_IN)
+
+    encoded: bytes = msgpack.packb(message, default=packable, buf_size=_FIRST_BUFFER)
+    first, *others = encoded.split(msgpack.packb(_STAND_IN)) if large else [encoded]
+    pieces: list[Bytes] = [first]
+    for data, following in zip(large, others, strict=True):
+        if len(data) >= 2**32:
+            raise LimitError("MessagePack cannot hold a tensor of 4 GiB or more")
+        pieces.append(b"\xc6" + len(data).to_bytes(4))  # the header of "bin 32"
+        pieces += [*(data[start : start + _PIECE] for start in range(0, len(data), _PIECE)), following]
+    return pieces
+
+
 def encode_json(message: object, *, packed: bool = False) -> bytes:
     return orjson.dumps(_strict(message, _base64 if packed else _nested), option=orjson.OPT_SERIALIZE_NUMPY)
 
@@ -58,9 +85,13 @@ def _fields(record: BaseModel) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _packed(array: Array, data: object) -> object:
+    return {"dtype": NAMES.get(array.dtype) or array.dtype.name, "shape": array.shape, "data": data}
+
+
 def _packable(value: object) -> object:
     if isinstance(value, np.ndarray):
-        return {"dtype": NAMES.get(value.dtype) or value.dtype.name, "shape": value.shape, "data": value.ravel().data}
+        return _packed(value, value.ravel().data)
     if isinstance(value, BaseModel):
         return _fields(value)
     if isinstance(value, np.generic):
@@ -86,7 +117,7 @@ def _strict(value: object, tensor: Callable[[Array], object]) -> object:
 
 
 def _base64(array: Array) -> object:
-    return {"dtype": array.dtype.name, "shape": array.shape, "data": base64.b64encode(array.tobytes()).decode()}
+    return _packed(array, base64.b64encode(array.tobytes()).decode())
 
 
 def _nested(array: Array) -> object:

@@ -1,12 +1,13 @@
 """Endpoints over HTTP."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from gradwire_engine.core.errors import GradwireError
-from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_json, encode_msgpack, is_msgpack
+from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, decode, encode_json, is_msgpack, msgpack_pieces
+from gradwire_server.protocol.gathering import Gathering
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import INTERNAL, PROBLEM_JSON, Problem
 from gradwire_server.routes.dispatch import Call, dispatch, methods_of, no_route
@@ -16,7 +17,7 @@ from gradwire_server.sessions.service import Service
 
 def responder(endpoint: Endpoint, service: Service) -> Callable[[Request], Awaitable[Response]]:
     async def respond(request: Request) -> Response:
-        body = await request.body() if endpoint.body else b""
+        body = await _body(request) if endpoint.body else b""
 
         def message() -> object:
             return decode(body, request.headers.get("content-type", JSON)) if body else {}
@@ -32,7 +33,7 @@ def responder(endpoint: Endpoint, service: Service) -> Callable[[Request], Await
                 )
                 return StreamingResponse(lines, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
             if is_msgpack(request.headers.get("accept", "")):
-                return Response(encode_msgpack(reply), endpoint.status, media_type=MSGPACK)
+                return _in_pieces(msgpack_pieces(reply), endpoint.status, MSGPACK)
             return Response(encode_json(reply, packed=query.tensors == "packed"), endpoint.status, media_type=JSON)
 
         try:
@@ -43,6 +44,23 @@ def responder(endpoint: Endpoint, service: Service) -> Callable[[Request], Await
             return _refusal(Problem.of(error))
 
     return respond
+
+
+async def _body(request: Request) -> Bytes:
+    gathering = Gathering(request.headers.get("content-length"))
+    async for piece in request.stream():
+        gathering.add(piece)
+    return gathering.body
+
+
+def _in_pieces(pieces: list[Bytes], status: int, media_type: str) -> Response:
+    async def stream() -> AsyncIterator[Bytes]:
+        for piece in pieces:
+            yield piece
+
+    if len(pieces) == 1:
+        return Response(pieces[0], status, media_type=media_type)
+    return StreamingResponse(stream(), status, {"Content-Length": str(sum(map(len, pieces)))}, media_type)
 
 
 async def unrouted(request: Request, _: Exception) -> Response:

@@ -1,0 +1,112 @@
+"""Many callers at once, and a small call beside a running job."""
+
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+import numpy as np
+from harness import heading, row, seconds, server
+from round_trips import HEADERS, POINT, small_session
+from workloads import classifier
+
+import gradwire as gw
+from gradwire_server.protocol.codecs import encode_msgpack
+
+COUNTS = (1, 2, 4, 8, 16)
+SPAN = 0.5
+ROUNDS = 5
+
+
+def _network(client: gw.Client, sizes: list[int], rows: int) -> gw.Session:
+    work = classifier(sizes, rows)
+    tensors = {name: gw.parameter(name, value) for name, value in work.parameters.items()}
+    tensors |= {name: gw.input(name, value=value) for name, value in work.data.items()}
+    session = client.session(work.loss(gw, **tensors).named("loss"), dtype="float32")
+    session.set_optimizer(gw.optim.Adam(lr=1e-5))
+    return session
+
+
+def _gradient(client: gw.Client) -> Callable[[], object]:
+    session = small_session(client)
+    return lambda: session.backward("loss", inputs={"w": POINT})
+
+
+def _step(client: gw.Client) -> Callable[[], object]:
+    session = _network(client, [256, 256, 10], 512)
+    return lambda: session.step("loss")
+
+
+CALLS = {"Rosenbrock's gradient": _gradient, "A step of 256-256-10, batch 512": _step}
+
+
+def _caller(url: str, orders: Any) -> None:
+    """Makes the call that it is told to, for SPAN, and says how many it made."""
+    with gw.connect(url) as client:
+        calls = {name: make(client) for name, make in CALLS.items()}
+        while order := orders.recv():
+            name, start = order
+            time.sleep(max(0, start - time.monotonic()))
+            orders.send(next(n for n in itertools.count() if calls[name]() and time.monotonic() > start + SPAN))
+
+
+def throughput(url: str) -> None:
+    context = multiprocessing.get_context("spawn")
+    pipes = [context.Pipe() for _ in range(max(COUNTS))]
+    for _, far in pipes:
+        context.Process(target=_caller, args=(url, far), daemon=True).start()
+
+    def rate(name: str, count: int) -> float:
+        start = time.monotonic() + 0.05
+        for near, _ in pipes[:count]:
+            near.send((name, start))
+        return sum(near.recv() for near, _ in pipes[:count]) / SPAN
+
+    heading(["Calls a second, in all", *(f"{count} callers" for count in COUNTS), "16 against the best"])
+    for name in CALLS:
+        rate(name, max(COUNTS))
+        rates = np.median([[rate(name, count) for count in COUNTS] for _ in range(ROUNDS)], axis=0)
+        row(name, *rates, rates[-1] / max(rates[:-1]))
+    for near, _ in pipes:
+        near.send(None)
+
+
+def latency(client: gw.Client) -> None:
+    small, own = small_session(client), _network(client, [64, 128, 10], 32)
+    large = _network(client, [784, 512, 512, 10], 256)
+    body = encode_msgpack({"of": "loss", "inputs": {"w": POINT}})
+    forward = encode_msgpack({"outputs": ["loss"]})
+
+    def median(call: Callable[[], object]) -> float:
+        """With pauses, so that calls arrive at any moment of a job's slice."""
+        return statistics.median(time.sleep(0.002) or seconds(call) for _ in range(60))
+
+    with httpx.Client(base_url=f"{client.url}/v1/sessions", headers=HEADERS, trust_env=False) as http:
+        cases = {
+            "Another session, by httpx": (large, lambda: http.post(f"{small.id}/backward", content=body)),
+            "Another session, by the Python client": (large, lambda: small.backward("loss", inputs={"w": POINT})),
+            "The job's own small model, by httpx": (own, lambda: http.post(f"{own.id}/forward", content=forward)),
+            "The same by the Python client": (own, lambda: own.forward("loss")),
+        }
+        heading(["Median µs of a small call", "Idle", "Beside a job", "Ratio"])
+        for name, (busy, call) in cases.items():
+            times = []
+            for _ in range(ROUNDS):
+                idle, job = median(call), busy.start_training("loss", steps=10**9)
+                times.append((idle, median(call)))
+                job.cancel()
+            idle, beside = np.median(times, axis=0) * 1e6
+            row(name, idle, beside, beside / idle)
+
+
+def main() -> None:
+    with server() as client:
+        latency(client)
+        throughput(client.url)
+
+
+if __name__ == "__main__":
+    main()

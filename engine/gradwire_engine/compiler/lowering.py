@@ -99,7 +99,7 @@ class Lowering:
 
 
 def filling(target: View, bits: int) -> Instruction:
-    chunks = chunks_for(target.buffer.size / 4, target.elements)
+    chunks = chunks_for(target.elements * target.itemsize / 4, target.elements)
     return Instruction(basic.fill, [target, target.elements, target.itemsize, bits, chunks], [target], chunks)
 
 
@@ -157,7 +157,14 @@ def _assemble(op: Assemble, program: Lowering, node: Node) -> Source:
     pieces = [(window, x) for window, x in zip(op.windows, node.inputs, strict=True) if 0 not in x.shape]
     apart = _are_apart([window for window, _ in pieces])
     covered = apart and sum(math.prod(whole(x.shape)) for _, x in pieces) == math.prod(shape)
-    target = View.fresh(shape, dtype) if covered else program.zeros(shape, dtype)
+    target = View.fresh(shape, dtype)
+    if not covered and pieces and (first := target.window(pieces[0][0])).is_contiguous:
+        for start, end in ((0, first.offset), (first.offset + first.elements, target.elements)):
+            if start < end:
+                program.emit(filling(View(target.buffer, dtype, (end - start,), (1,), start), 0))
+        program.assign("cast", first, program.places[pieces.pop(0)[1]], is_piece=apart)
+    elif not covered:
+        program.emit(filling(target, 0))
     manner = {"is_piece": True} if apart else {"combiner": "add", "accumulates": True}
     for window, x in pieces:
         program.assign("cast", target.window(window), program.places[x], **manner)

@@ -11,6 +11,7 @@ import numba
 import platformdirs
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,6 +79,7 @@ def _llvm(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _WORD = ir.IntType(64)
+_BLOCK = 32
 
 
 @_llvm
@@ -128,9 +130,44 @@ def atomic_add(_: Any, address: Any, amount: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+@_llvm
+def _copy_block(_: Any, target: Any, source: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        end, start = (builder.inttoptr(at, ir.VectorType(ir.IntType(8), _BLOCK).as_pointer()) for at in values)
+        builder.store(builder.load(start, align=1), end, align=1)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@_llvm
+def prefetch(_: Any, address: Any) -> Any:
+    """Start to bring a line into the cache. Any address is safe."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        at, number = builder.inttoptr(values[0], _WORD.as_pointer()), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [at.type, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [at, number(0), number(3), number(1)])  # to read, into every level, as data
+
+    return types.void(types.int64), generate
+
+
 sched_yield: Callable[[], int] = types.ExternalFunction("sched_yield", types.int32())
 memcpy: Callable[[int, int, int], int] = types.ExternalFunction("memcpy", types.int64(*[types.int64] * 3))
 memset: Callable[[int, int, int], int] = types.ExternalFunction("memset", types.int64(*[types.int64] * 3))
+
+
+@native
+def copy_row(target: int, source: int, size: int) -> None:
+    """`memcpy`, without the cost of a call for the usual sizes."""
+    if not _BLOCK <= size <= 32 * _BLOCK:
+        memcpy(target, source, size)
+        return
+    at, last = 0, size - _BLOCK
+    while at < last:
+        _copy_block(target + at, source + at)
+        at += _BLOCK
+    _copy_block(target + last, source + last)
 
 
 @native

@@ -1,11 +1,11 @@
 """Curves of bounded size."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.solvers.settings import LossPoint
 
 MOST_POINTS = 1000
 
@@ -27,12 +27,9 @@ class History:
                 self._span *= 2
             self._sums += [np.bincount(steps // self._span, curve, MOST_POINTS) for curve in curves]
 
-    def points(self) -> list[LossPoint]:
-        points = []
-        for start, sums in zip(range(0, self._steps, self._span), self._sums.T.tolist(), strict=False):
-            end = min(start + self._span, self._steps)
-            loss, *metrics = (total / (end - start) for total in sums)
-            points.append(
-                LossPoint(step=end, loss=loss, metrics=dict(zip(self._metrics, metrics, strict=True)) or None)
-            )
-        return points
+    def points(self) -> list[dict[str, object]]:
+        """The fields of each `LossPoint`. A list is validated several times as quickly as its items one by one."""
+        ends = np.minimum(np.arange(0, self._steps, self._span) + self._span, self._steps)
+        losses, *curves = (self._sums[:, : len(ends)] / np.diff(ends, prepend=0)).tolist()
+        metrics = [dict(zip(self._metrics, means, strict=True)) for means in zip(*curves, strict=True)]
+        return [{"step": n, "loss": x, "metrics": more} for n, x, more in zip_longest(ends.tolist(), losses, metrics)]

@@ -21,7 +21,8 @@ from gradwire_engine.solvers.history import History
 from gradwire_engine.solvers.settings import MOST_WORKERS, Progress, Train, TrainResult
 from gradwire_engine.solvers.validation import Validator, split
 
-SLICE_SECONDS = 0.004
+# A synchronous slice ends early, after the step that it is in, when a caller waits. Hogwild's steps interleave.
+_SLICE_SECONDS = {"synchronous": 0.05, "hogwild": 0.004}
 
 _hogwild_workers = ThreadPoolExecutor(MOST_WORKERS, "gradwire-hogwild")
 
@@ -64,14 +65,14 @@ class Training:
         return TrainResult(
             steps=self._steps,
             loss=self._loss,
-            history=self._history.points(),
+            history=self._history.points(),  # type: ignore[arg-type]
             validation=held_out.points if held_out else [],
             best=held_out.best if held_out else None,
             stopped_early=self.finished and self._steps < self._total,
         )
 
     def _advance(self) -> None:
-        """Take about SLICE_SECONDS of steps, and at least one. A step that fails changes nothing."""
+        """Take a slice of steps, and at least one. A step that fails changes nothing."""
         count = min(self._pace, self._total - self._steps, self._check_every - self._steps % self._check_every)
         rows = self._batches.take(self._steps, count) if self._batches else None
         program = self._programs[None if rows is None else rows.shape[1]]
@@ -82,8 +83,9 @@ class Training:
         start = time.perf_counter()
         outcomes = self._run(program, count, arrays, streams)
         passes, seconds = sum(outcome.passes for outcome in outcomes), time.perf_counter() - start
-        if passes == self._pace or seconds > SLICE_SECONDS:
-            self._pace = max(self._workers, min(4 * passes, int(self._workers * SLICE_SECONDS * passes / seconds)))
+        span = _SLICE_SECONDS[self._settings.parallel]
+        if passes == self._pace or seconds > span:
+            self._pace = max(self._workers, min(16 * passes, int(self._workers * span * passes / seconds)))
         for outcome in outcomes:
             self._record(outcome)
         for error in filter(None, (outcome.error for outcome in outcomes)):

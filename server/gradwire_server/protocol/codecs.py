@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 import orjson
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 
 from gradwire_engine.core.arrays import NON_FINITE
 from gradwire_engine.core.dtypes import NAMES, Array
@@ -81,7 +81,7 @@ def encode_json(message: object, *, packed: bool = False) -> bytes:
 
 
 def _fields(record: BaseModel) -> dict[str, object]:
-    fields = vars(record.root if isinstance(record, RootModel) else record)
+    fields = vars(record.root if record.__pydantic_root_model__ else record)  # type: ignore[attr-defined]
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -23,7 +23,7 @@ class Job:
         """`turn` gives the right to change the session, and the version that the change will have."""
         self._info = JobInfo(id=new_id(), kind=kind, status="running", progress=solver.progress(), version=version)
         self._solver: Solver | None = solver
-        self._cancelled = False
+        self._cancelled, self._patience = False, Patience()
         self._listeners: set[Callable[[], object]] = set()
         self._thread = threading.Thread(target=self._run, args=(solver, turn), name="gradwire-job", daemon=True)
 
@@ -42,6 +42,7 @@ class Job:
     def cancel(self) -> None:
         """Stop after the current slice, and wait for that. The steps that were made are kept."""
         self._cancelled = True
+        self._patience.pause(True)
         self._thread.join()
 
     @contextmanager
@@ -64,7 +65,7 @@ class Job:
 
         ending: dict[str, object] = {"status": "failed"}
         try:
-            with Patience():
+            with self._patience:
                 result, finished = solver.run(counted_turn, lambda: self._cancelled)
             ending = {"status": "done" if finished else "cancelled", "result": result}
         except GradwireError as failure:

@@ -2,7 +2,20 @@
 
 import numpy as np
 
-from gradwire_engine.runtime.native import FAILED, OK, Pointer, kernel, memcpy, native, operand, pointer, share
+from gradwire_engine.runtime.native import (
+    FAILED,
+    OK,
+    Pointer,
+    copy_row,
+    kernel,
+    native,
+    operand,
+    pointer,
+    prefetch,
+    share,
+)
+
+_AHEAD = 12  # rows
 
 
 @kernel
@@ -34,7 +47,8 @@ def gather(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
         elif width == 8:
             pointer(target, np.int64)[k] = pointer(row, np.int64)[0]
         else:
-            memcpy(target + k * width, row, width)
+            prefetch(table + batch * batch_stride + indices[min(k + _AHEAD, end - 1)] * row_stride)
+            copy_row(target + k * width, row, width)
         left -= 1
         if left == 0:
             batch, left = batch + 1, count

@@ -1,5 +1,7 @@
 """Many callers at once, and a small call beside a running job."""
 
+import asyncio
+import functools
 import itertools
 import multiprocessing
 import statistics
@@ -11,10 +13,12 @@ import httpx
 import numpy as np
 from harness import heading, row, seconds, server
 from round_trips import HEADERS, POINT, small_session
+from websockets.asyncio.client import connect
 from workloads import classifier
 
 import gradwire as gw
-from gradwire_server.protocol.codecs import encode_msgpack
+from gradwire_server.protocol.codecs import MSGPACK, decode, encode_msgpack
+from gradwire_server.protocol.messages import CHANNEL
 
 COUNTS = (1, 2, 4, 8, 16)
 SPAN = 0.5
@@ -53,7 +57,7 @@ def _caller(url: str, orders: Any) -> None:
             orders.send(next(n for n in itertools.count() if calls[name]() and time.monotonic() > start + SPAN))
 
 
-def throughput(url: str) -> None:
+def processes(url: str) -> None:
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in range(max(COUNTS))]
     for _, far in pipes:
@@ -65,13 +69,36 @@ def throughput(url: str) -> None:
             near.send((name, start))
         return sum(near.recv() for near, _ in pipes[:count]) / SPAN
 
-    heading(["Calls a second, in all", *(f"{count} callers" for count in COUNTS), "16 against the best"])
     for name in CALLS:
-        rate(name, max(COUNTS))
-        rates = np.median([[rate(name, count) for count in COUNTS] for _ in range(ROUNDS)], axis=0)
-        row(name, *rates, rates[-1] / max(rates[:-1]))
+        _report(f"{name}, a process each", functools.partial(rate, name))
     for near, _ in pipes:
         near.send(None)
+
+
+def connections(client: gw.Client) -> None:
+    """All from one process, so that the callers' own interpreters do not crowd the server off its cores."""
+    body = {"of": "loss", "inputs": {"w": POINT}}
+    paths = [f"/v1/sessions/{small_session(client).id}/backward" for _ in range(max(COUNTS))]
+
+    async def calls(path: str, end: float) -> int:
+        request, count = encode_msgpack({"method": "POST", "path": path, "body": body}), 0
+        async with connect(client.url.replace("http", "ws") + CHANNEL, compression=None, proxy=None) as channel:
+            while time.monotonic() < end:
+                await channel.send(request)
+                count += decode(await channel.recv(), MSGPACK)["status"] == 200
+        return count
+
+    async def rate(count: int) -> float:
+        end = time.monotonic() + SPAN
+        return sum(await asyncio.gather(*(calls(path, end) for path in paths[:count]))) / SPAN
+
+    _report("Rosenbrock's gradient, connections of one process", lambda count: asyncio.run(rate(count)))
+
+
+def _report(name: str, rate: Callable[[int], float]) -> None:
+    rate(max(COUNTS))
+    rates = np.median([[rate(count) for count in COUNTS] for _ in range(ROUNDS)], axis=0)
+    row(name, *rates, rates[-1] / max(rates[:-1]))
 
 
 def latency(client: gw.Client) -> None:
@@ -105,7 +132,9 @@ def latency(client: gw.Client) -> None:
 def main() -> None:
     with server() as client:
         latency(client)
-        throughput(client.url)
+        heading(["Calls a second, by number of callers", *map(str, COUNTS), "16 against the best"])
+        connections(client)
+        processes(client.url)
 
 
 if __name__ == "__main__":

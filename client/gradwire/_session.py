@@ -180,8 +180,8 @@ class BaseSession(Derivatives, Generic[J]):
         """Like `train`, but returns at once."""
         fields = {"kind": "train", "loss": loss, **options}
         await self._add(mentioned(fields))
-        Train.read(request_body(fields, self._document))  # a slip in these must not cost the session its optimizer
         if optimizer:
+            Train.read(request_body(fields, self._document))  # a slip in these must not cost the session its optimizer
             await BaseSession.set_optimizer.coroutine(self, optimizer)
         return self._job(await self._request("POST", "jobs", **fields))
 

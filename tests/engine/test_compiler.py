@@ -10,11 +10,13 @@ from gradwire_engine.compiler.plan import Plan
 from gradwire_engine.compiler.statements import View
 from gradwire_engine.core.errors import LimitError
 from gradwire_engine.core.memory import copied
+from gradwire_engine.core.patience import Patience
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Context, Model
 from gradwire_engine.model.queries import Backward, Forward
 from gradwire_engine.primitives.base import Placeholder
 from gradwire_engine.runtime.team import Team
+from gradwire_engine.runtime.timing import Timing
 from support.graphs import assert_close, formulas, leaves, model_of, node, value
 
 EXTENTS = st.sampled_from([2, 5, 6, 7, 16, 17, 63, 65, 200, 257, 520])
@@ -133,3 +135,51 @@ def test_updates_all_read_the_old_state():
 def test_too_much_memory_is_refused_from_the_plan(side):
     with pytest.raises(LimitError):
         value(f"exp(broadcast_to(x, shape=[{side}, {side}]))", x=1)
+
+
+def test_a_result_takes_the_place_of_an_operand_that_dies(rng):
+    x = rng.standard_normal((64, 64))
+    model = model_of("tanh(x @ x) @ x", {"x": x})
+    assert model.program(Forward(("y",)), Context()).arena_size == x.nbytes
+    assert_close(model.forward(["y"], Context())["values"]["y"], np.tanh(x @ x) @ x)
+
+
+def test_an_operand_that_is_also_read_transposed_is_not_overwritten(rng):
+    x = rng.standard_normal((64, 64))
+    nodes = formulas(h="x @ x")
+    result = model_of("(h + h.T) @ x", {"x": x}, nodes=nodes).forward(["y"], Context())["values"]["y"]
+    assert_close(result, (x @ x + (x @ x).T) @ x)
+
+
+def test_a_cheap_value_is_computed_again_and_not_kept(rng):
+    x = rng.standard_normal((128, 128)) / 10
+    nodes = formulas(h="x @ x", g="h * 3", m="tanh(g) @ x")
+    model = model_of("sum(m * g * h)", {"x": x}, nodes=nodes)
+    assert model.program(Forward(("y",)), Context()).arena_size <= 3 * x.nbytes
+    assert_close(model.forward(["y"], Context())["values"]["y"], np.sum(np.tanh(x @ x * 3) @ x * (x @ x) ** 2 * 3))
+
+
+def test_a_run_of_many_passes_ends_after_one_while_a_pause_is_asked():
+    model, patience = model_of("2 * x", {"x": [1, 2]}), Patience()
+    program = model.program(Forward(("y",)), Context())
+    arrays = model.arrays(program, Context(), {})
+    patience.pause(True)
+    assert program.repeat(100, arrays, {}, None, patience=patience).passes == 1
+    patience.pause(False)
+    assert program.repeat(100, arrays, {}, None, patience=patience).passes == 100
+
+
+@pytest.mark.parametrize(("alone", "helped", "share"), [(40e-6, 70e-6, 0), (70e-6, 40e-6, 1), (1e-3, 2e-3, 1)])
+def test_helpers_are_used_where_they_pay_and_for_every_long_pass(alone, helped, share):
+    timing, choices = Timing(), []
+    for _ in range(640):
+        choices.append(timing.wants_helpers())
+        timing.record(helped if choices[-1] else alone, choices[-1])
+    assert np.mean(choices) == pytest.approx(share, abs=0.03)
+
+
+def test_a_repeated_call_follows_new_resident_shapes():
+    model = Model(Graph([node("x", "input", shape=["n"], value=[1, 2]), *formulas(y="sum(x)")]))
+    assert model.forward(["y"], Context())["values"]["y"] == 3
+    model.assign({"x": [1, 2, 3]})
+    assert model.forward(["y"], Context())["values"]["y"] == 6

@@ -12,6 +12,8 @@ from hypothesis.extra import numpy as arrays
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import DTYPES
 from gradwire_engine.core.operation import OPERATIONS
+from gradwire_server.protocol.codecs import encode_msgpack, msgpack_pieces
+from gradwire_server.protocol.gathering import Gathering
 from support.graphs import REGRESSION, ROWS, node
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
@@ -153,3 +155,18 @@ def test_the_openapi_document_describes_real_messages(http, open_session):
         node("y", "dropout", "x", p=2),
     ):
         assert not fits({"$ref": "#/components/schemas/Node"}, wrong)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
+def test_a_message_in_pieces_is_the_same_message(rng, dtype):
+    large = (rng.random((1200, 1000)) > 0.5).astype(dtype)
+    message = {"a": large, "small": np.arange(3.0), "nested": [large.T, "text"]}
+    assert b"".join(msgpack_pieces(message)) == encode_msgpack(message)
+
+
+@pytest.mark.parametrize("stated", [None, "10", "300000"])
+def test_a_body_is_gathered_whatever_its_stated_length(rng, stated):
+    pieces, gathering = [rng.bytes(100_000) for _ in range(3)], Gathering(stated)
+    for piece in pieces:
+        gathering.add(piece)
+    assert gathering.body == b"".join(pieces)

@@ -1,9 +1,11 @@
 """The memory plan: each buffer's place in one arena, reused once the buffer is dead."""
 
 import bisect
+from collections import Counter
 from collections.abc import Sequence
 
-from gradwire_engine.compiler.statements import Buffer, Instruction
+from gradwire_engine.codegen.loop_nest import Structure
+from gradwire_engine.compiler.statements import Buffer, Instruction, View
 from gradwire_engine.core.memory import ALIGNMENT
 
 
@@ -14,13 +16,31 @@ def plan_arena(instructions: Sequence[Instruction]) -> tuple[dict[Buffer, int], 
     offsets: dict[Buffer, int] = {}
     arena = _Arena()
     for index, buffers in enumerate(used):
+        dying = dict.fromkeys(buffer for buffer in buffers if last_use[buffer] == index)
+        spare = _overwritable(instructions[index], [buffer for buffer in dying if buffer in offsets])
+        for view in instructions[index].writes:
+            if view.buffer.base is None and view.buffer not in offsets and (old := spare.pop(_layout(view), None)):
+                offsets[view.buffer] = offsets[old]
+                del dying[old]
         for buffer in buffers:
             if buffer not in offsets:
                 offsets[buffer] = arena.take(_rounded(buffer))
-        for buffer in dict.fromkeys(buffers):
-            if last_use[buffer] == index:
-                arena.give_back(offsets[buffer], _rounded(buffer))
+        for buffer in dying:
+            arena.give_back(offsets[buffer], _rounded(buffer))
     return offsets, arena.size
+
+
+def _overwritable(instruction: Instruction, dying: Sequence[Buffer]) -> dict[object, Buffer]:
+    """By layout. A generated kernel loads an element before it stores it, so a result can take an operand's place."""
+    if not isinstance(instruction.kernel, Structure):
+        return {}
+    uses = Counter(view.buffer for view in instruction.reads)
+    whole = (view for view in instruction.reads if view.is_whole_buffer and view not in instruction.writes)
+    return {_layout(view): view.buffer for view in whole if view.buffer in dying and uses[view.buffer] == 1}
+
+
+def _layout(view: View) -> object:
+    return view.buffer.size, view.itemsize, view.shape, view.strides, view.offset
 
 
 def _rounded(buffer: Buffer) -> int:

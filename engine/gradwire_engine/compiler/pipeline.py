@@ -11,6 +11,7 @@ from gradwire_engine.compiler.kernel_layout import instructions_for
 from gradwire_engine.compiler.lowering import Lowering
 from gradwire_engine.compiler.plan import Guard, Plan
 from gradwire_engine.compiler.program import Port, Program
+from gradwire_engine.compiler.recomputing import recomputed
 from gradwire_engine.compiler.statements import Assignment, Instruction, Loop, Statement, View
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Tensor, ancestry
@@ -76,7 +77,10 @@ def _without_dead(statements: Sequence[Statement], outliving: Sequence[View]) ->
 
 
 def _instructions(statements: Sequence[Statement], outliving: Sequence[View], vectors: Vectors) -> list[Instruction]:
-    groups, needed = fuse(_without_dead(statements, outliving)), {view.buffer for view in outliving}
+    fused = list(recomputed(fuse(_without_dead(statements, outliving))))
+    alive = set(_without_dead([statement for group in fused for statement in group], outliving))
+    groups = [kept for group in fused if (kept := [statement for statement in group if statement in alive])]
+    needed = {view.buffer for view in outliving}
     for group in groups:
         written: set[View] = set()
         for statement in group:

@@ -63,7 +63,8 @@ def gelu(x: Operand, *, approximate: Literal["none", "tanh"] = "none") -> Tensor
     x = floating(x)
     if approximate == "tanh":
         return x * e.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))  # (1 + tanh(z)) / 2 is sigmoid(2z)
-    return 0.5 * x * e.erfc(x * -math.sqrt(0.5))
+    half = 0.5 * x  # the one value that the gradient needs besides erfc's
+    return half * e.erfc(half * -math.sqrt(2))
 
 
 @op()

@@ -9,7 +9,6 @@ from gradwire_engine.core.operation import op
 from gradwire_engine.core.scope import current_scope
 from gradwire_engine.core.sizes import differ, mismatch, show
 from gradwire_engine.core.tensor import Operand, Tensor
-from gradwire_engine.ops.activations import softmax
 from gradwire_engine.ops.arithmetic import rsqrt
 from gradwire_engine.ops.logic import where
 from gradwire_engine.ops.operands import Epsilon, Probability, count, floating, floats, tensor, with_rank
@@ -76,15 +75,18 @@ def scaled_dot_product_attention(
     scores = q @ k.mT * (1 / math.sqrt(count(q.shape[-1]) or 1) if scale is None else scale)
     if is_causal:
         scores = where(diagonal_offsets(scores) <= 0, scores, -math.inf)
-    if mask is None:
-        return dropout(softmax(scores), p=dropout_p) @ v
-    mask = tensor(mask)
+    if mask is not None:
+        scores = _masked(scores, tensor(mask))
+    highest = peak(scores, -1)
+    blind = highest == -math.inf
+    weights = exp(scores - where(blind, 0, highest))
+    # Scaled after the product, where there is less to scale and to keep.
+    return (dropout(weights, p=dropout_p) @ v) * (1 / where(blind, 1, sum(weights, axis=-1, keepdims=True)))
+
+
+def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype not in ("bool", *FLOATS):
         raise GraphError(
             f"the mask must be boolean or float, got {mask.dtype}; mask != 0 makes it boolean", code="wrong_type"
         )
-    scores = where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + cast(mask, scores.dtype)
-    highest = peak(scores, -1)
-    blind = highest == -math.inf
-    weights = exp(scores - where(blind, 0, highest))
-    return dropout(weights * (1 / where(blind, 1, sum(weights, axis=-1, keepdims=True))), p=dropout_p) @ v
+    return where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + cast(mask, scores.dtype)

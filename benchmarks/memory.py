@@ -3,14 +3,15 @@
 import multiprocessing
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import with_gradwire
-from harness import heading, row, serving
+from harness import Repeated, heading, row, serving
 from start_up import random_formula
-from workloads import classifier, transformer
+from workloads import Workload, classifier, transformer
 
 import gradwire as gw
 
@@ -21,26 +22,24 @@ def megabytes(pid: int, field: str = "VmRSS") -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
-def _from_idle(pid: int) -> float:
+def _peak(pid: int, start: Callable[[Workload], Repeated]) -> float:
+    start(classifier([2, 2], 2))(1)  # each library loads some of itself on first use
+    work = transformer()
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-    return megabytes(pid)
+    idle = megabytes(pid)
+    start(work)(10)
+    return megabytes(pid, "VmHWM") - idle
 
 
 def _pytorch_peak() -> float:
     import with_pytorch
 
-    with_pytorch.loop(classifier([2, 2], 2))(1)  # it loads much of itself on first use
-    work = transformer()
-    idle = _from_idle(os.getpid())
-    with_pytorch.loop(work)(10)
-    return megabytes(os.getpid(), "VmHWM") - idle
+    return _peak(os.getpid(), with_pytorch.loop)
 
 
 def peaks() -> None:
     with serving() as served, gw.connect(served.url) as client:
-        idle = _from_idle(served.pid)
-        with_gradwire.job(client, transformer())(10)
-        ours = megabytes(served.pid, "VmHWM") - idle
+        ours = _peak(served.pid, lambda work: with_gradwire.job(client, work))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         theirs = fresh.submit(_pytorch_peak).result()
     heading(["Peak MB over the idle process", "gradwire", "PyTorch", "Ratio"])

@@ -11,6 +11,8 @@ USER gradwire
 # Compiles the kernels into the user's cache. On another kind of processor, the first start compiles them again.
 RUN python -c "import gradwire_server.app"
 
+# It refuses to start without GRADWIRE_API_KEYS, unless GRADWIRE_INSECURE is set.
 ENV GRADWIRE_HOST=0.0.0.0 GRADWIRE_DATA=/data
+VOLUME /data
 EXPOSE 8000
 CMD ["gradwire", "serve"]

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-peers lint reference benchmark
+.PHONY: serve test test-peers test-long lint reference benchmark
 
 serve: .venv/base
 	$(BIN)/gradwire serve $(OPTIONS)
@@ -12,6 +12,9 @@ test: .venv/dev
 # The tests that compare with PyTorch.
 test-peers: .venv/dev .venv/peers
 	$(BIN)/pytest tests/peers
+
+test-long: .venv/dev
+	$(BIN)/pytest --long -s tests/endurance
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -4,12 +4,21 @@ import numpy as np
 import pytest
 
 import gradwire as gw
-from support.server import running_server
+from support.server import Process
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the endurance tests at full length")
+
+
+@pytest.fixture(scope="session")
+def is_long(request):
+    return request.config.getoption("--long")
 
 
 @pytest.fixture
@@ -18,9 +27,9 @@ def rng():
 
 
 @pytest.fixture(scope="session")
-def url():
-    with running_server() as address:
-        yield address
+def url(tmp_path_factory):
+    with Process(tmp_path_factory.mktemp("server")) as server:
+        yield server.url
 
 
 @pytest.fixture(scope="session")

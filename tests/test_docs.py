@@ -25,18 +25,18 @@ def pages_with(language):
 
 
 @pages_with("python")
-def test_python_runs_and_prints_what_its_comments_say(page, url):
+def test_python_runs_and_prints_what_its_comments_say(page, url, tmp_path):
     script = "\n".join(blocks(page, "python")).replace("http://localhost:8000", url)
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path)
     assert printed.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)$", script, re.MULTILINE)
 
 
 @pages_with("console")
-def test_commands_print_what_is_shown(page, url):
+def test_commands_print_what_is_shown(page, url, tmp_path):
     for block in blocks(page, "console"):
         for command, shown in re.findall(r"^\$ (.*(?:\n .*)*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
             command = command.replace("localhost:8000", url)
-            assert subprocess.check_output(command, shell=True, text=True).strip() == shown.strip()
+            assert subprocess.check_output(command, shell=True, text=True, cwd=tmp_path).strip() == shown.strip()
 
 
 def test_a_users_script_passes_strict_type_checking(tmp_path):

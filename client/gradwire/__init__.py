@@ -8,7 +8,7 @@ from gradwire._results import Arrays, Backward, Forward, Hessian, Hvp, Jacobian,
 from gradwire._session import AsyncSession, Session
 from gradwire._transport import TransportError
 from gradwire_engine.core.arrays import SparseGradient
-from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, NonFiniteError
+from gradwire_engine.core.errors import BusyError, GradwireError, GraphError, LimitError, NonFiniteError
 from gradwire_engine.core.leaves import constant, input, parameter
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.ops.activations import (
@@ -155,15 +155,17 @@ from gradwire_engine.ops.transcendental import (
 )
 from gradwire_engine.solvers.settings import EarlyStopping, TrainResult, Validation
 from gradwire_server.protocol.messages import JobInfo, SessionInfo, SessionSummary
-from gradwire_server.protocol.problems import ConflictError, NotFoundError
+from gradwire_server.protocol.problems import AccessError, ConflictError, NotFoundError, StaleError
 
 __all__ = [
+    "AccessError",
     "Arrays",
     "AsyncClient",
     "AsyncJob",
     "AsyncSession",
     "Backward",
     "Band",
+    "BusyError",
     "Client",
     "ConflictError",
     "EarlyStopping",
@@ -185,6 +187,7 @@ __all__ = [
     "SessionInfo",
     "SessionSummary",
     "SparseGradient",
+    "StaleError",
     "Step",
     "Tensor",
     "TrainResult",

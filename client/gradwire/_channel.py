@@ -12,13 +12,16 @@ FAILURES = (OSError, WebSocketException)
 
 
 class Channels:
-    def __init__(self, url: str, *, is_blocking: bool, timeout: float | None, private: bool) -> None:
+    def __init__(
+        self, url: str, headers: dict[str, str], *, is_blocking: bool, timeout: float | None, private: bool
+    ) -> None:
         self._url, self._is_blocking, self._timeout = (
             url.rstrip("/").replace("http", "ws", 1) + CHANNEL,
             is_blocking,
             timeout,
         )
         self._options: dict[str, Any] = {
+            "additional_headers": headers,
             "compression": None,
             "max_size": None,
             "ping_timeout": None,

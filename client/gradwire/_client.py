@@ -1,7 +1,9 @@
 """The connection to a server."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import numpy as np
@@ -11,41 +13,60 @@ from gradwire._derivatives import Derivatives
 from gradwire._document import Document, Ref
 from gradwire._fits import MODEL, RESIDUALS, Fit, check_pairing, curve_nodes
 from gradwire._modes import Awaiting, Blocking, call
-from gradwire._requests import FitOptions, Nodes, ReadOptions, Refs, flattened, listed, mentioned, request_body
+from gradwire._requests import (
+    FitOptions,
+    Nodes,
+    ReadOptions,
+    Refs,
+    SessionOptions,
+    flattened,
+    listed,
+    mentioned,
+    request_body,
+)
 from gradwire._results import Arrays, Backward, Forward
 from gradwire._session import AsyncSession, BaseSession, Session
-from gradwire._transport import Transport
+from gradwire._transport import Options, Transport
 from gradwire_engine.core.dtypes import FloatType
 from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary
 
 S = TypeVar("S", bound=BaseSession[Any])
 
+_ABANDONED_SECONDS = 600  # after which the server deletes the session of a fit whose caller has died
+
 
 class BaseClient(Derivatives, Generic[S]):
     _session_type: type[S]
 
-    def __init__(self, url: str | None = None, *, timeout: float | None = None) -> None:
-        """With no URL, a private server runs in this process. `timeout` limits the wait for each reply, in seconds."""
+    def __init__(
+        self, url: str | None = None, *, api_key: str | None = None, timeout: float | None = None, retry_for: float = 60
+    ) -> None:
+        """With no URL, a private server runs in this process. The default key is the variable GRADWIRE_API_KEY.
+
+        `timeout` limits the wait for each reply. A call that meets a lost connection or a busy server is tried again
+        for `retry_for`. Both are in seconds.
+        """
         self._server = None
         if url is None:
             from gradwire_server.serving import PrivateServer  # loads numba and FastAPI
 
             self._server = PrivateServer()
             url = self._server.url
-        self._transport = Transport(
-            url, blocking=isinstance(self, Blocking), timeout=timeout, private=bool(self._server)
-        )
+        options = Options(api_key or os.environ.get("GRADWIRE_API_KEY"), timeout, retry_for, bool(self._server))
+        self._transport = Transport(url, options, blocking=isinstance(self, Blocking))
 
     @property
     def url(self) -> str:
         return self._transport.url
 
     @call
-    async def session(self, *nodes: Nodes, dtype: FloatType = "float64", seed: int = 0, id: str | None = None) -> S:
+    async def session(
+        self, *nodes: Nodes, dtype: FloatType = "float64", seed: int = 0, **options: Unpack[SessionOptions]
+    ) -> S:
         """Open a session on these tensors, with all that they are computed from, and on these JSON nodes."""
         document = Document()
         draft = document.draft(flattened(nodes))
-        body = {"nodes": draft.nodes, "dtype": dtype, "seed": seed, "id": id}
+        body = {"nodes": draft.nodes, "dtype": dtype, "seed": seed, **options}
         info = SessionInfo.read(await self._transport.send("POST", "/v1/sessions", body))
         document.adopt(draft, info.nodes)
         return self._session_type(self._transport, info.id, document)
@@ -55,6 +76,15 @@ class BaseClient(Derivatives, Generic[S]):
         """A session that exists already. Its nodes go by their names, or as `session["name"]`."""
         session = self._session_type(self._transport, session_id, Document())
         await BaseSession.describe.coroutine(session)
+        return session
+
+    @call
+    async def load(self, path: str | os.PathLike[str], **options: Unpack[SessionOptions]) -> S:
+        """Open a session from a checkpoint. Its nodes go by their names."""
+        query = {name: value for name, value in options.items() if value is not None}
+        info = SessionInfo.read(await self._transport.send("POST", "/v1/sessions", Path(path).read_bytes(), query))
+        session = self._session_type(self._transport, info.id, Document())
+        session._document.known |= info.nodes
         return session
 
     @call
@@ -105,7 +135,8 @@ class BaseClient(Derivatives, Generic[S]):
         `sigma` is a column of known uncertainties, or its name. `fixed` names parameters that keep their start.
         `predict` holds columns at which to give the curve and its confidence band.
         """
-        session = await BaseClient.session.coroutine(self, curve_nodes(formula, data, start, fixed, sigma))
+        nodes = curve_nodes(formula, data, start, fixed, sigma)
+        session = await BaseClient.session.coroutine(self, nodes, durable=False, ttl=_ABANDONED_SECONDS)
         try:
             check_pairing(session._document.known)
             options.setdefault("absolute_sigma", sigma is not None)
@@ -168,11 +199,15 @@ class AsyncClient(BaseClient[AsyncSession], Awaiting):
         await self.close()
 
 
-def connect(url: str | None = None, *, timeout: float | None = None) -> Client:
+def connect(
+    url: str | None = None, *, api_key: str | None = None, timeout: float | None = None, retry_for: float = 60
+) -> Client:
     """Connect to a server; with no URL, to a private one in this process."""
-    return Client(url, timeout=timeout)
+    return Client(url, api_key=api_key, timeout=timeout, retry_for=retry_for)
 
 
-def connect_async(url: str | None = None, *, timeout: float | None = None) -> AsyncClient:
+def connect_async(
+    url: str | None = None, *, api_key: str | None = None, timeout: float | None = None, retry_for: float = 60
+) -> AsyncClient:
     """Like `connect`, with calls to await."""
-    return AsyncClient(url, timeout=timeout)
+    return AsyncClient(url, api_key=api_key, timeout=timeout, retry_for=retry_for)

@@ -24,6 +24,11 @@ class Document:
         """The session's nodes, as it last described them."""
         self._layers: dict[int, tuple[object, str]] = {}
 
+    def copy(self) -> "Document":
+        twin = Document()
+        twin.names, twin.known, twin._layers = dict(self.names), dict(self.known), dict(self._layers)
+        return twin
+
     def name(self, ref: Ref) -> str:
         return ref if isinstance(ref, str) else self.names[ref]
 

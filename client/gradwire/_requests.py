@@ -20,6 +20,14 @@ Values: TypeAlias = Mapping[Any, ArrayLike]
 Nodes: TypeAlias = Tensor | NodeData | Sequence[object]
 
 
+class SessionOptions(TypedDict, total=False):
+    id: str | None
+    durable: bool
+    """If false, the session lives in the server's memory alone."""
+    ttl: float | None
+    """Seconds without use, after which the server deletes the session."""
+
+
 class CallOptions(TypedDict, total=False):
     inputs: Values
     """Values for this call alone. They may stand in for parameters too."""

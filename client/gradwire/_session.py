@@ -1,7 +1,9 @@
 """A session on a server. Tensors that it does not know yet are added to its graph by the first call that names them."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 from urllib.parse import quote
 
@@ -19,6 +21,7 @@ from gradwire._requests import (
     Nodes,
     ReadOptions,
     Refs,
+    SessionOptions,
     TrainOptions,
     Values,
     flattened,
@@ -81,9 +84,9 @@ class BaseSession(Derivatives, Generic[J]):
         return str(await self._transport.send("GET", f"{self._path}/graph", query={"format": format}))
 
     @call
-    async def assign(self, tensors: Values) -> None:
+    async def assign(self, tensors: Values, *, if_version: int | None = None) -> None:
         """Give inputs and parameters values that stay in the session."""
-        await self._request("PATCH", "tensors", tensors=tensors)
+        await self._request("PATCH", "tensors", tensors=tensors, if_version=if_version)
 
     @call
     async def grow(self, rows: Mapping[Any, int]) -> None:
@@ -148,10 +151,12 @@ class BaseSession(Derivatives, Generic[J]):
         *,
         gradients: Values | None = None,
         outputs: Refs = (),
+        if_version: int | None = None,
         **options: Unpack[CallOptions],
     ) -> Step:
         """One step: down `loss`, or along `gradients`, or else along what has accumulated."""
-        reply = await self._request("POST", "step", loss=loss, gradients=gradients, outputs=listed(outputs), **options)
+        fields = {"loss": loss, "gradients": gradients, "outputs": listed(outputs), "if_version": if_version}
+        reply = await self._request("POST", "step", **fields, **options)
         values = self._arrays(reply["values"])
         return Step(
             math.nan if loss is None else values[loss].item(),
@@ -217,6 +222,23 @@ class BaseSession(Derivatives, Generic[J]):
         return self._job(await self._transport.send("GET", f"{self._path}/jobs/{quote(job_id, safe='')}"))
 
     @call
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint: a safetensors file that `Client.load` goes on from. An earlier file is replaced whole."""
+        content, target = await self._transport.send("GET", f"{self._path}/checkpoint"), Path(path)
+        with (partial := target.with_name(f"{target.name}.partial")).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+
+    @call
+    async def fork(self, **options: Unpack[SessionOptions]) -> Self:
+        """A copy of the session as it is now, which knows the same tensors."""
+        async with self._transport.alone():
+            info = SessionInfo.read(await self._transport.send("POST", f"{self._path}/fork", options))
+            return type(self)(self._transport, info.id, self._document.copy())
+
+    @call
     async def delete(self) -> None:
         await self._transport.send("DELETE", self._path)
 
@@ -240,7 +262,10 @@ class BaseSession(Derivatives, Generic[J]):
 
     async def _request(self, method: str, route: str, /, **fields: Any) -> Any:
         await self._add([*flattened([fields.pop("nodes", ())]), *mentioned(fields)])
-        return await self._transport.compute(method, f"{self._path}/{route}", request_body(fields, self._document))
+        version = fields.pop("if_version", None)
+        return await self._transport.compute(
+            method, f"{self._path}/{route}", request_body(fields, self._document), version
+        )
 
 
 class Session(BaseSession[Job], Blocking):

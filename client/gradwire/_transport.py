@@ -1,23 +1,38 @@
-"""Messages over HTTP or the channel. Other libraries' errors are translated here, and nowhere else."""
+"""Messages over HTTP or the channel. A passing failure is retried. Other libraries' errors are translated here."""
 
 import asyncio
 import itertools
+import random
+import secrets
 import threading
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
 from gradwire._channel import FAILURES, Channels
-from gradwire_engine.core.errors import GradwireError
-from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, decode, encode_msgpack, msgpack_pieces
+from gradwire_engine.core.errors import BusyError, GradwireError
+from gradwire_server.protocol.codecs import (
+    JSON,
+    MSGPACK,
+    SAFETENSORS,
+    Bytes,
+    decode,
+    encode_msgpack,
+    in_pieces,
+    msgpack_pieces,
+)
 from gradwire_server.protocol.gathering import Gathering
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 
 _CONNECT_SECONDS = 10
 _CALLS_BEFORE_CHANNEL = 8
 _LARGEST_ON_CHANNEL = 1 << 20
+_PROXY_STATUSES = (429, 502, 503, 504)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_jitter = random.Random()
 
 
 class TransportError(GradwireError, ConnectionError):
@@ -26,17 +41,37 @@ class TransportError(GradwireError, ConnectionError):
     code = "transport"
 
 
+class _Passing(TransportError):
+    """One that another attempt may not meet."""
+
+
+class Options(NamedTuple):
+    api_key: str | None
+    timeout: float | None
+    retry_for: float
+    private: bool
+
+
+class _Request(NamedTuple):
+    method: str
+    path: str
+    pieces: list[Bytes]
+    query: Mapping[str, Any] | None
+    headers: dict[str, str]
+
+
 class Transport:
-    def __init__(self, url: str, *, blocking: bool, timeout: float | None, private: bool) -> None:
-        self.url = url if "://" in url else f"http://{url}"
-        self._channels = Channels(self.url, is_blocking=blocking, timeout=timeout, private=private)
-        self._calls = itertools.count()
+    def __init__(self, url: str, options: Options, *, blocking: bool) -> None:
+        self.url, self._retry_for = url if "://" in url else f"http://{url}", options.retry_for
+        key = {"Authorization": f"Bearer {options.api_key.strip()}"} if options.api_key else {}
+        self._channels = Channels(self.url, key, is_blocking=blocking, timeout=options.timeout, private=options.private)
+        self._calls, self._has_answered = itertools.count(), False
         self._lock = threading.Lock() if blocking else asyncio.Lock()
         self._http = (httpx.Client if blocking else httpx.AsyncClient)(
             base_url=self.url,
-            headers={"Content-Type": MSGPACK, "Accept": MSGPACK},
-            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
-            trust_env=not private,  # a proxy could not reach this process's own server
+            headers={"Content-Type": MSGPACK, "Accept": MSGPACK, **key},
+            timeout=httpx.Timeout(options.timeout, connect=_CONNECT_SECONDS),
+            trust_env=not options.private,  # a proxy could not reach this process's own server
         )
 
     @asynccontextmanager
@@ -50,52 +85,81 @@ class Transport:
                 yield
 
     async def send(self, method: str, path: str, body: object = None, query: Mapping[str, Any] | None = None) -> Any:
-        """The reply's message, or its text."""
-        return await self._over_http(method, path, [] if body is None else msgpack_pieces(body), query)
+        """The reply's message, its text, or its file. A body of bytes is a checkpoint."""
+        if isinstance(body, bytes):
+            return await self._persist(_Request(method, path, in_pieces(body), query, {"Content-Type": SAFETENSORS}))
+        return await self._persist(_Request(method, path, [] if body is None else msgpack_pieces(body), query, {}))
 
-    async def compute(self, method: str, path: str, body: object) -> Any:
+    async def compute(self, method: str, path: str, body: object, version: int | None = None) -> Any:
         """Like `send`, for a call that may be one of many. Once it is, it goes over a WebSocket, if it is small."""
-        pieces, frame = msgpack_pieces(body), None
+        request = _Request(
+            method, path, msgpack_pieces(body), None, {} if version is None else {"If-Match": str(version)}
+        )
         is_hot = next(self._calls) >= _CALLS_BEFORE_CHANNEL and self._channels.is_available
-        if is_hot and sum(map(len, pieces)) <= _LARGEST_ON_CHANNEL and not self._http.is_closed:
-            # The body is the envelope's last value, so it can take the place of the nil, which is one byte.
-            envelope = encode_msgpack({"method": method, "path": path, "body": None})[:-1]
-            try:
-                frame = await self._channels.exchange(b"".join([envelope, *pieces]))
-            except FAILURES as error:
-                raise self._no_answer(error) from error
-        if frame is None:
-            return await self._over_http(method, path, pieces, None)
-        reply = decode(frame, MSGPACK)
-        if reply["status"] >= 400:
-            raise Problem.read(reply["body"]).error()
-        return reply["body"]
+        return await self._persist(request, is_hot and sum(map(len, request.pieces)) <= _LARGEST_ON_CHANNEL)
 
-    async def _over_http(self, method: str, path: str, pieces: list[Bytes], query: Mapping[str, Any] | None) -> Any:
-        if self._http.is_closed:
-            raise TransportError("this client is closed")
+    async def _persist(self, request: _Request, on_channel: bool = False) -> Any:
+        """Every attempt has the same key, so a change is made once however often it arrives."""
+        if request.method != "GET":
+            request.headers["Idempotency-Key"] = secrets.token_urlsafe(16)
+        pauses = self._pauses()
+        while True:
+            if self._http.is_closed:
+                raise TransportError("this client is closed")
+            try:
+                frame = await self._on_channel(request) if on_channel else None
+                return await self._over_http(request) if frame is None else _opened(frame)
+            except (_Passing, BusyError) as error:
+                on_channel, (pause, left) = False, next(pauses)
+                pause += error.retry_after if isinstance(error, BusyError) else 0
+                if pause > left or not self._has_answered:  # a wrong address should fail at once
+                    raise error if isinstance(error, BusyError) else TransportError(error.detail) from error.__cause__
+            if isinstance(self._http, httpx.Client):
+                time.sleep(pause)
+            else:
+                await asyncio.sleep(pause)
+
+    def _pauses(self) -> Iterator[tuple[float, float]]:
+        """Each with the time that is left, counted from the first failure."""
+        deadline, pause = time.monotonic() + self._retry_for, _FIRST_PAUSE
+        while True:
+            yield pause * _jitter.uniform(0.5, 1), deadline - time.monotonic()
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _on_channel(self, request: _Request) -> bytes | None:
+        # The body is the envelope's last value, so it can take the place of the nil, which is one byte.
+        envelope = {"method": request.method, "path": request.path, "headers": request.headers, "body": None}
         try:
-            reply, body = await self._exchange(method, path, pieces, query)
-        except httpx.TransportError as error:
+            return await self._channels.exchange(b"".join([encode_msgpack(envelope)[:-1], *request.pieces]))
+        except FAILURES as error:
             raise self._no_answer(error) from error
+
+    async def _over_http(self, request: _Request) -> Any:
+        try:
+            reply, body = await self._exchange(request)
+        except httpx.TransportError as error:
+            self._channels.is_available = True  # if one could not be opened, this was why
+            raise self._no_answer(error) from error
+        self._has_answered = True
         media_type = reply.headers.get("content-type", "")
         if media_type.startswith(PROBLEM_JSON):
             raise Problem.read(decode(body, JSON)).error()
-        if reply.is_success and media_type == MSGPACK:
-            return decode(body, MSGPACK)
+        if reply.is_success and media_type in (MSGPACK, SAFETENSORS):
+            return decode(body, MSGPACK) if media_type == MSGPACK else body
         text = str(body, errors="replace")
         if not reply.is_success or media_type.startswith((JSON, "text/html")):
-            raise TransportError(f"{self.url} did not answer as a gradwire server: {reply.status_code} {text[:200]}")
+            kind = _Passing if reply.status_code in _PROXY_STATUSES else TransportError
+            raise kind(f"{self.url} did not answer as a gradwire server: {reply.status_code} {text[:200]}")
         return text
 
-    async def _exchange(
-        self, method: str, path: str, pieces: list[Bytes], query: Mapping[str, Any] | None
-    ) -> tuple[httpx.Response, Bytes]:
+    async def _exchange(self, request: _Request) -> tuple[httpx.Response, Bytes]:
+        method, path, pieces, query, headers = request
+
         async def awaited() -> AsyncIterator[bytes]:
             for piece in pieces:
                 yield bytes(piece)
 
-        options: dict[str, Any] = {"params": query, "headers": {"Content-Length": str(sum(map(len, pieces)))}}
+        options: dict[str, Any] = {"params": query, "headers": headers | {"Content-Length": str(sum(map(len, pieces)))}}
         if isinstance(self._http, httpx.Client):
             with self._http.stream(method, path, content=map(bytes, pieces), **options) as reply:
                 gathering = Gathering(reply.headers.get("content-length"))
@@ -109,7 +173,15 @@ class Transport:
         return reply, gathering.body
 
     def _no_answer(self, error: Exception) -> TransportError:
-        return TransportError(f"no answer from {self.url}: {str(error) or type(error).__name__}")
+        is_final = isinstance(
+            error, TimeoutError | httpx.ReadTimeout | httpx.LocalProtocolError | httpx.UnsupportedProtocol
+        )
+        reason = (
+            "the request is malformed" if isinstance(error, httpx.LocalProtocolError) else str(error)
+        )  # it may quote the key
+        return (TransportError if is_final else _Passing)(
+            f"no answer from {self.url}: {reason or type(error).__name__}"
+        )
 
     async def close(self) -> None:
         await self._channels.close()
@@ -117,3 +189,10 @@ class Transport:
             self._http.close()
         else:
             await self._http.aclose()
+
+
+def _opened(frame: bytes) -> Any:
+    reply = decode(frame, MSGPACK)
+    if reply["status"] >= 400:
+        raise Problem.read(reply["body"]).error()
+    return reply["body"]

@@ -3,11 +3,12 @@
 import gc
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 from pydantic import ValidationError
 
+from gradwire_engine.core.errors import GradwireError
 from gradwire_server.settings import Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -32,25 +33,45 @@ def _options(
 def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8000")] = None,
-    data: Annotated[Path | None, typer.Option(help="The data folder. Nothing is stored in it yet.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Where sessions are stored.", show_default="gradwire-data")] = None,
     threads: Annotated[
         int | None, typer.Option(help="Threads that share a large call.", show_default="all cores")
     ] = None,
+    sync: Annotated[bool, typer.Option("--sync", help="Wait for the disk before each reply to a change.")] = False,
+    insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without keys.")] = False,
 ) -> None:
-    """Run the server. Each option is also a variable, such as GRADWIRE_PORT."""
-    given = {"host": host, "port": port, "data": data, "threads": threads}
+    """Run the server. Each option is also a variable, such as GRADWIRE_PORT; keys and limits are variables only."""
+    given = {
+        "host": host,
+        "port": port,
+        "data": data,
+        "threads": threads,
+        "sync": sync or None,
+        "insecure": insecure or None,
+    }
     try:
         settings = Settings(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     except ValidationError as error:
         fault = error.errors()[0]
-        raise typer.BadParameter(f"{fault['msg']}, got {fault['input']!r}", param_hint=f"--{fault['loc'][0]}") from None
+        _fail(
+            "".join(f"GRADWIRE_{name}: ".upper() for name in fault["loc"][:1])
+            + fault["msg"].removeprefix("Value error, ")
+        )
     gc.disable()  # what is loaded now lives for good, so the collector need never look at it
     from gradwire_server import serving  # loads numba, which --help need not wait for
 
     gc.freeze()
     gc.set_threshold(50_000)  # compiling makes many objects that live on, and was a third collections
     gc.enable()
-    serving.serve(settings)
+    try:
+        serving.serve(settings)
+    except GradwireError as error:
+        _fail(error.detail)
+
+
+def _fail(reason: str) -> NoReturn:
+    typer.echo(f"gradwire: {reason}", err=True)
+    raise typer.Exit(2)
 
 
 def main() -> None:

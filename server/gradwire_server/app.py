@@ -1,56 +1,81 @@
 """Assembles the application."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
 
-from gradwire_engine.model.warm_up import warm_up
-from gradwire_engine.runtime.team import Team
+from gradwire_engine.core.errors import GradwireError
 from gradwire_server.protocol.messages import CHANNEL
-from gradwire_server.routes import channel, http, openapi
-from gradwire_server.routes.lingering import Lingering
+from gradwire_server.routes import http, openapi
+from gradwire_server.routes.channel import Conversation
+from gradwire_server.routes.dispatch import Dispatcher, no_route
+from gradwire_server.routes.gate import Gate
 from gradwire_server.routes.table import ENDPOINTS
+from gradwire_server.routes.visits import Visit
 from gradwire_server.sessions.service import Service
-from gradwire_server.settings import Settings
 
-_CALL_THREADS = 32
+_NO_SNIFFING = b"x-content-type-options", b"nosniff"
 
 
-class _Application(FastAPI):
-    def __init__(self, service: Service, settings: Settings, **options: Any) -> None:
-        super().__init__(**options)
-        self._service, self._settings = service, settings
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Ahead of the middleware, which every message would otherwise climb through twice.
-        if scope["type"] == "websocket" and scope["path"] == CHANNEL:
-            await channel.converse(self._service, Lingering(self._settings.linger), receive, send)
-        else:
-            await super().__call__(scope, receive, send)
+class Application(FastAPI):
+    def __init__(self, service: Service) -> None:
+        super().__init__(title="gradwire", lifespan=Application._living, redoc_url=None, redirect_slashes=False)
+        self._service, self._gate, self._dispatcher = service, Gate(service), Dispatcher(service)
+        self.router.routes[:0] = [
+            Route(e.path, http.Responder(e, self._gate, self._dispatcher, service.settings), methods=[e.method])
+            for e in ENDPOINTS
+        ]
+        self.add_exception_handler(HTTPException, http.unrouted)
+        if origins := service.settings.cors_origins:
+            exposed = ["Retry-After", "X-Request-Id"]
+            self.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=exposed)
 
     def openapi(self) -> dict[str, Any]:
         return openapi.document()
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await super().__call__(scope, receive, send)
+            return
+        visit = Visit(scope)
 
-def create_app(settings: Settings) -> FastAPI:
-    service = Service(Team(settings.threads))
+        async def stamped(message: Message) -> None:
+            if "status" in message:
+                visit.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", visit.id), _NO_SNIFFING]
+            await send(message)
+
+        try:
+            self._gate.check_site(visit.headers)
+            if scope["type"] == "http":
+                await super().__call__(scope, receive, stamped)
+            else:
+                await self._converse(scope["path"], visit, receive, send)
+        except GradwireError as error:
+            await http.refusal(visit.refusal(error))(scope, receive, stamped)
+        self._dispatcher.metrics.observe(visit.route, visit.status, visit.seconds)
+        if visit.route != "health":
+            visit.log()
+
+    async def _converse(self, path: str, visit: Visit, receive: Receive, send: Send) -> None:
+        """Apart from the middleware, which every message would otherwise climb through twice."""
+        if path != CHANNEL:
+            raise no_route("WebSocket", path)
+        visit.route, tenant = "channel", self._gate.tenant(visit.headers)
+        visit.tenant, visit.status = tenant.name, 101
+        await Conversation(self._dispatcher, tenant, copy.copy(visit), receive, send).hold()
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_CALL_THREADS, "gradwire-call"))
-        warm_up()
+    async def _living(self) -> AsyncIterator[None]:
+        self._service.start()
         yield
-        service.close()
-
-    app = _Application(service, settings, title="gradwire", lifespan=lifespan, redoc_url=None)
-    for endpoint in ENDPOINTS:
-        app.add_route(endpoint.path, http.responder(endpoint, service), [endpoint.method])
-    app.add_exception_handler(HTTPException, http.unrouted)
-    app.add_exception_handler(Exception, http.fault)
-    return app
+        await asyncio.to_thread(self._dispatcher.threads.close)
+        self._service.close()

@@ -1,18 +1,98 @@
-"""How a server is set up. Each setting is also a `GRADWIRE_*` variable."""
+"""How a server is set up. Each setting is a `GRADWIRE_*` variable."""
 
+import re
+from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import Field, PositiveInt
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from gradwire_engine.core.allowance import MAX_NESTING, Limits
+
+KEYLESS_TENANT = "default"
+
+_USUAL = Limits()
+
+
+def _split(value: object) -> object:
+    return [word.strip().rstrip("/").lower() for word in value.split(",")] if isinstance(value, str) else value
+
+
+Words: TypeAlias = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+Seconds: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost" or host.endswith(".localhost")
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="GRADWIRE_", env_ignore_empty=True)
+    """docs/operating.md says what each means."""
+
+    model_config = SettingsConfigDict(env_prefix="GRADWIRE_", env_ignore_empty=True, hide_input_in_errors=True)
 
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
-    data: Path = Path("gradwire-data")
     threads: PositiveInt | None = None
     linger: Annotated[float, Field(ge=0, le=0.1)] = 0.0005
-    """Seconds for which the server polls, and does not sleep, between the calls of a hot loop on the channel."""
+    log_level: Literal["info", "warning", "error"] = "info"
+
+    data: Path | None = Path("gradwire-data")
+    sync: bool = False
+    idle_seconds: Seconds = 300
+    session_ttl: Seconds | None = None
+    tape_seconds: Seconds = 600
+
+    api_keys: SecretStr = SecretStr("")
+    insecure: bool = False
+    allowed_hosts: Words = ()
+    cors_origins: Words = ()
+
+    max_body: ByteSize = ByteSize(1 << 30)
+    max_nesting: Annotated[int, Field(ge=4, le=MAX_NESTING)] = _USUAL.nesting
+    max_nodes: PositiveInt = _USUAL.nodes
+    max_tensor: ByteSize = ByteSize(_USUAL.tensor_bytes)
+    max_session: ByteSize = ByteSize(_USUAL.model_bytes)
+    max_memory: ByteSize | None = None
+    max_sessions: PositiveInt = 10_000
+    max_jobs: PositiveInt = 32
+    max_calls: Annotated[int, Field(ge=4)] = 256
+    max_call_seconds: Seconds = 600
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_tensor, self.max_session, self.max_nodes, self.max_nesting)
+
+    @property
+    def tenants_by_key(self) -> dict[str, str]:
+        return _tenants_by_key(self.api_keys)
+
+    @field_validator("api_keys")
+    @classmethod
+    def _are_pairs(cls, keys: SecretStr) -> SecretStr:
+        _tenants_by_key(keys)
+        return keys
+
+    @model_validator(mode="after")
+    def _is_guarded(self) -> Self:
+        if not (is_loopback(self.host) or self.tenants_by_key or self.insecure):
+            raise ValueError(
+                f"with no keys, anyone who can reach {self.host!r} could use every session; "
+                "set GRADWIRE_API_KEYS, or pass --insecure if something else keeps strangers out"
+            )
+        return self
+
+
+def _tenants_by_key(keys: SecretStr) -> dict[str, str]:
+    """No message quotes an entry, since a slip may have put a key anywhere in it."""
+    tenants: dict[str, str] = {}
+    for number, entry in enumerate(keys.get_secret_value().split(",") if keys else (), 1):
+        if not (pair := re.fullmatch(r"\s*([\w.-]{1,64})\s*:\s*([!-~]+)\s*", entry)):
+            raise ValueError(f"entry {number} is not of the form tenant:key")
+        if tenants.setdefault(pair[2], pair[1]) != pair[1]:
+            raise ValueError(f"entry {number} has the key of another tenant")
+    return tenants

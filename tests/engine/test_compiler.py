@@ -8,9 +8,9 @@ from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.plan import Plan
 from gradwire_engine.compiler.statements import View
+from gradwire_engine.core.allowance import Allowance
 from gradwire_engine.core.errors import LimitError
 from gradwire_engine.core.memory import copied
-from gradwire_engine.core.patience import Patience
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Context, Model
 from gradwire_engine.model.queries import Backward, Forward
@@ -160,13 +160,15 @@ def test_a_cheap_value_is_computed_again_and_not_kept(rng):
 
 
 def test_a_run_of_many_passes_ends_after_one_while_a_pause_is_asked():
-    model, patience = model_of("2 * x", {"x": [1, 2]}), Patience()
+    model = model_of("2 * x", {"x": [1, 2]})
     program = model.program(Forward(("y",)), Context())
     arrays = model.arrays(program, Context(), {})
-    patience.pause(True)
-    assert program.repeat(100, arrays, {}, None, patience=patience).passes == 1
-    patience.pause(False)
-    assert program.repeat(100, arrays, {}, None, patience=patience).passes == 100
+    with Allowance() as allowance:
+        allowance.pause(True)
+        assert program.repeat(100, arrays, {}, None, pausing=True).passes == 1
+        assert program.repeat(100, arrays, {}, None).passes == 100
+        allowance.pause(False)
+        assert program.repeat(100, arrays, {}, None, pausing=True).passes == 100
 
 
 @pytest.mark.parametrize(("alone", "helped", "share"), [(40e-6, 70e-6, 0), (70e-6, 40e-6, 1), (1e-3, 2e-3, 1)])

@@ -1,29 +1,7 @@
 import pytest
 
 from support.graphs import REGRESSION
-
-
-class Calls:
-    """JSON calls to one session."""
-
-    def __init__(self, http, path):
-        self.http, self.path = http, path
-
-    def send(self, method, route="", /, **body):
-        return self.http.request(method, self.path + route, json=body or None)
-
-    def __call__(self, method, route="", /, **body):
-        reply = self.send(method, route, **body)
-        assert reply.is_success, reply.text
-        return reply.json() if reply.content else None
-
-    def refusal(self, status, method, route="", /, **body):
-        """The problem document. The call must have changed nothing."""
-        before = self.send("GET", "/tensors").content
-        reply = self.send(method, route, **body)
-        assert (reply.status_code, reply.headers["content-type"]) == (status, "application/problem+json"), reply.text
-        assert self.send("GET", "/tensors").content == before
-        return reply.json()
+from support.server import Calls
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from websockets.sync.client import connect
 
 import gradwire as gw
-from gradwire_engine.core.patience import Patience, TooSlow
+from gradwire_engine.core.allowance import Allowance, TooSlow
 from gradwire_engine.model.model import Context
 from gradwire_engine.nn.optimizers import SGD
 from support.graphs import GRADIENT, REGRESSION, ROWS, model_of
@@ -62,6 +62,6 @@ def test_a_hot_loop_moves_to_the_channel_and_takes_each_step_once(url):
 def test_a_call_in_a_hurry_gives_up_before_it_compiles_or_changes_anything():
     model = model_of("sum(w^2) * 1.2345", {"w": [1, 2]})
     model.set_optimizer(SGD(lr=1))
-    with pytest.raises(TooSlow), Patience(hurried=True):
+    with pytest.raises(TooSlow), Allowance(hurried=True):
         model.descend("y", (), Context())
     assert (model.descent.steps, model.read()["w"].tolist()) == (0, [1, 2])

@@ -63,3 +63,8 @@ REGRESSION = [
 # The residuals are 1 and -2, so the loss is 2.5 and its gradient by w is x.T @ [1, -2].
 ROWS = {"x": [[1, 0], [1, 3]], "t": [1, 1]}
 GRADIENT = [-1, -6]
+
+# A step of CLIMB adds 1 to w.
+COUNTER, CLIMB = [node("w", "parameter", value=0), *formulas(loss="-w")], {"kind": "sgd", "lr": 1}
+# Asking for `endless.h` takes hours.
+ENDLESS = [node("endless", "scan", carry={"h": "w"}, length=10**12, body=formulas(g="sin(h)"), next={"h": "g"})]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gradwire_engine.codegen.ir import Module
 from gradwire_engine.codegen.loop_nest import Structure, write_kernel
 from gradwire_engine.codegen.machine import MachineCode
+from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.caching import Cache
 
 _KERNELS_A_MODULE = 16  # one that is in use keeps the whole module loaded
@@ -24,6 +25,7 @@ def kernels_for(structures: Iterable[Structure]) -> dict[Structure, GeneratedKer
     kernels = {structure: kernel for structure, kernel in known.items() if kernel}
     missing = [structure for structure in known if structure not in kernels]
     for start in range(0, len(missing), _KERNELS_A_MODULE):
+        take_time()
         named = {f"kernel{k}": structure for k, structure in enumerate(missing[start : start + _KERNELS_A_MODULE])}
         module = Module()
         for name, structure in named.items():

@@ -17,6 +17,7 @@ from gradwire_engine.compiler.statements import (
     chunks_for,
     overlaps,
 )
+from gradwire_engine.core.allowance import current_allowance
 from gradwire_engine.core.dtypes import FLOATS, DType
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor, ancestry
@@ -45,7 +46,9 @@ class Lowering:
         return next(self._bases)
 
     def compute(self, tensors: Sequence[Tensor]) -> None:
+        allowance = current_allowance()
         for node in ancestry(tensors, stop=lambda node: node.outputs[0] in self.places):
+            allowance.check()
             place = lower(node.op, self, node)
             self.places.update(zip(node.outputs, place if isinstance(place, list) else [place], strict=True))
 

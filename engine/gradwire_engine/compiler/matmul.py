@@ -10,7 +10,7 @@ from gradwire_engine.primitives.reduction import MatMul
 from gradwire_engine.runtime.kernels.matmul import DEPTH, MOST_BLOCK_ROWS, TILE_ROWS, matmul
 
 _NEAR_BYTES = 32 << 10  # an operand that spans less stays in the first-level cache, however it lies
-_MOST_CHUNKS = 8
+_USUAL_CHUNKS = 8
 
 
 @lower.register
@@ -24,7 +24,7 @@ def _matmul(op: MatMul, program: Lowering, node: Node) -> Source:
 
     panels, strips = math.ceil(n / tiles.panel), math.ceil(m / TILE_ROWS)
     work = c.elements * k * size / 8
-    wanted = math.ceil(chunks_for(work, _MOST_CHUNKS) / matrices)
+    wanted = math.ceil(chunks_for(work, matrices * panels * strips, _USUAL_CHUNKS) / matrices)
     row_blocks = math.ceil(m / MOST_BLOCK_ROWS)
     if m >= n or panels < wanted:
         row_blocks = min(strips, max(row_blocks, min(wanted, max(2, m // 48))))

@@ -48,7 +48,7 @@ def _require_finite(program: Lowering, guard: Guard) -> None:
 
 
 def _update(program: Lowering, updates: Mapping[Tensor, Tensor | Rows]) -> None:
-    """The second phase of a step. No state is written until every instruction that can fail has passed."""
+    """The second phase of a step. No state is written until every check and every loop has passed."""
     stores = []
     for table, new in updates.items():
         if isinstance(new, Rows):
@@ -57,12 +57,8 @@ def _update(program: Lowering, updates: Mapping[Tensor, Tensor | Rows]) -> None:
             stores.append(Instruction(sparse.store_rows, [target, rows, values, rows.elements, row_bytes], [target]))
     dense = {program.view(old): program.places[new] for old, new in updates.items() if isinstance(new, Tensor)}
     # Instructions never move, and an assignment never rises above an instruction that reads its target.
-    checks = [
-        k
-        for k, statement in enumerate(program.statements)
-        if not isinstance(statement, Assignment) and statement.can_fail
-    ]
-    program.statements.insert(max(checks, default=-1) + 1, Instruction(None, list(dense)))
+    others = [k for k, statement in enumerate(program.statements) if not isinstance(statement, Assignment)]
+    program.statements.insert(max(others, default=-1) + 1, Instruction(None, list(dense)))
     program.overwrite(list(dense), list(dense.values()))
     program.statements += stores
 

@@ -15,10 +15,10 @@ from gradwire_engine.compiler.arena import plan_arena
 from gradwire_engine.compiler.lowering import ARENA
 from gradwire_engine.compiler.plan import ResultKey
 from gradwire_engine.compiler.statements import Instruction, View
+from gradwire_engine.core.allowance import Stopped, current_allowance
 from gradwire_engine.core.dtypes import ITEMSIZE, Array, DType
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.memory import address, allocate, check_bytes, copied, is_readable
-from gradwire_engine.core.patience import ENDLESS, Patience
 from gradwire_engine.runtime import runner
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.runtime.timing import Timing
@@ -45,7 +45,7 @@ class Port(NamedTuple):
 class Outcome(NamedTuple):
     passes: int
     results: dict[ResultKey, Array]
-    error: GradwireError | None
+    error: GradwireError | Stopped | None
 
 
 class Program:
@@ -69,6 +69,7 @@ class Program:
         self._timing = Timing()
         self._failures: dict[int, Callable[[int], GradwireError]] = {}
         tape: list[int] = []
+        state, commits = {port.base for port in inputs.values() if port.written}, []
         for instruction, kernel in zip(instructions, self.kernels, strict=True):
             assert kernel is not None
             words: list[int] = []
@@ -78,11 +79,13 @@ class Program:
                     words += (base, start + word.offset * word.itemsize)
                 else:
                     words.append(word)
+            if any(view.buffer.base in state for view in instruction.writes):
+                commits.append(len(tape))
             if instruction.failure:
                 self._failures[len(tape)] = instruction.failure
             tape += (kernel.address, instruction.chunks, instruction.length, *words)
         self._tape = np.array(tape, np.int64)
-        self._tape_address = address(self._tape)
+        self._tape_words = address(self._tape), min(commits, default=len(tape)), len(tape)
 
     @property
     def is_quick(self) -> bool:
@@ -96,7 +99,7 @@ class Program:
 
     def run(self, arrays: Mapping[Any, Array], team: Team | None = None) -> dict[ResultKey, Array]:
         results = {key: allocate(port.shape, port.dtype) for key, port in self.results.items()}
-        _, error = self._execute(1, arrays, {}, results, team, None, ENDLESS)
+        _, error = self._execute(1, arrays, {}, results, team, None, pausing=False)
         if error:
             raise error
         return results
@@ -108,11 +111,15 @@ class Program:
         streams: Mapping[Any, Array],
         team: Team | None,
         threads: int | None = None,
-        patience: Patience = ENDLESS,
+        *,
+        pausing: bool = False,
     ) -> Outcome:
-        """Run up to `passes` times in one call to the runner. Each stream, and each result, has a row a pass."""
+        """Run up to `passes` times in one call to the runner. Each stream, and each result, has a row a pass.
+
+        If `pausing`, the run ends early when the allowance asks for a pause.
+        """
         results = {key: allocate((passes, *port.shape), port.dtype) for key, port in self.results.items()}
-        done, error = self._execute(passes, arrays, streams, results, team, threads, patience)
+        done, error = self._execute(passes, arrays, streams, results, team, threads, pausing)
         return Outcome(done, results, error)
 
     def _execute(
@@ -123,8 +130,8 @@ class Program:
         results: Mapping[ResultKey, Array],
         team: Team | None,
         threads: int | None,
-        patience: Patience,
-    ) -> tuple[int, GradwireError | None]:
+        pausing: bool,
+    ) -> tuple[int, GradwireError | Stopped | None]:
         slots, held = self._bases, []
         table = array.array("q", bytes(16 * slots))
         for slot, port in self.inputs.items():
@@ -141,14 +148,15 @@ class Program:
         for key, port in self.results.items():
             table[port.base], table[slots + port.base] = address(results[key]), results[key].nbytes // passes
 
-        start = time.perf_counter()
+        start, allowance = time.perf_counter(), current_allowance()
         helpers = team.seats(threads) if team and self.is_parallel and self._timing.wants_helpers() else _ALONE
         with workspace(self.arena_size) as space, helpers as (board, seats):
             table[ARENA], bases = space.arena, table.buffer_info()[0]
-            done = runner.run(
-                self._tape_address, len(self._tape), bases, slots, passes, patience.address, board, seats, space.scratch
-            )
+            tape, commit, end = self._tape_words
+            stop, pause = allowance.stop_at, allowance.pause_at if pausing else 0
+            done = runner.run(tape, commit, end, bases, slots, passes, stop, pause, board, seats, space.scratch)
             if done < 0:
-                return ~done, self._failures[int(space.words[1])](int(space.words[0]))
+                number, place = space.words[:2].tolist()
+                return ~done, Stopped() if place == runner.STOPPED else self._failures[place](number)
         self._timing.record((time.perf_counter() - start) / done, seats > 1)
         return done, None

@@ -9,14 +9,16 @@ from typing import NamedTuple, TypeAlias
 
 from gradwire_engine.codegen.loop_nest import Structure
 from gradwire_engine.core.dtypes import ITEMSIZE, DType
-from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.core.errors import GradwireError, LimitError
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.primitives.layout import Window
 from gradwire_engine.runtime.native import FixedKernel
 from gradwire_engine.runtime.runner import HEADER
 
 _CHUNK_WORK = 50_000
-_MOST_CHUNKS = 32
+_USUAL_CHUNKS = 32
+# A run can be stopped only between chunks. These take about a tenth of a second, and half a minute.
+_LONG_WORK, _MOST_WORK = 2**31, 2**39
 
 
 @dataclass(eq=False)
@@ -148,10 +150,6 @@ class Instruction:
         """On the tape, in words."""
         return HEADER + sum(2 if isinstance(word, View) else 1 for word in self.words)
 
-    @property
-    def can_fail(self) -> bool:
-        return self.failure is not None
-
 
 @dataclass(eq=False)
 class Loop:
@@ -165,20 +163,18 @@ class Loop:
     def reads(self) -> list[View]:
         return [*self.begin.reads, *self.given]
 
-    @property
-    def can_fail(self) -> bool:
-        return any(not isinstance(statement, Assignment) and statement.can_fail for statement in self.body)
-
 
 Statement: TypeAlias = Assignment | Instruction | Loop
 
 
-def chunks_for(work: float, most: int) -> int:
+def chunks_for(work: float, most: int, usual: int = _USUAL_CHUNKS) -> int:
     """How many chunks to cut work into, counted in plain operations on elements.
 
     It depends on shapes alone, never on the threads at hand, so results do not either.
     """
-    chunks = min(int(work // _CHUNK_WORK), _MOST_CHUNKS, most)
+    if work > _MOST_WORK * max(most, 1):
+        raise LimitError("one op has too much work that cannot be divided; put a long axis first", code="too_slow")
+    chunks = min(int(work // _CHUNK_WORK), max(usual, int(work // _LONG_WORK)), most)
     return 1 << chunks.bit_length() - 1 if chunks > 1 else 1
 
 

@@ -4,6 +4,7 @@ import difflib
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Self
 
 
 class GradwireError(Exception):
@@ -34,9 +35,20 @@ class NonFiniteError(GradwireError, ArithmeticError):
 
 
 class LimitError(GradwireError):
-    """A request past a size limit."""
+    """A request past a limit on size or time."""
 
     code = "too_large"
+
+
+class BusyError(GradwireError):
+    """The server cannot take the request now. It may in `retry_after` seconds."""
+
+    code = "busy"
+    retry_after = 1
+
+    def after(self, seconds: int) -> Self:
+        self.retry_after = seconds
+        return self
 
 
 class blaming:

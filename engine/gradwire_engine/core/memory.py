@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradwire_engine.core.allowance import current_allowance
+from gradwire_engine.core.budget import LARGE, Claim, in_units
 from gradwire_engine.core.dtypes import ITEMSIZE, NAMES, Array, DType
 from gradwire_engine.core.errors import LimitError
 
 ALIGNMENT = 64
 SLACK = 128
-MAX_BYTES = 8 << 30
 
 _OBJECT_HEADER = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
@@ -20,11 +21,16 @@ _word_at = ctypes.c_size_t.from_address
 class _Block(np.ndarray):
     """Marks an array's memory as aligned and followed by slack."""
 
+    claim: Claim
+
 
 def allocate(shape: Sequence[int], dtype: DType) -> Array:
     size = math.prod(shape) * ITEMSIZE[dtype]
     check_bytes(size, "a tensor")
+    claim = Claim(size) if size >= LARGE else None
     block = _Block(size + ALIGNMENT + SLACK, np.uint8)
+    if claim:
+        block.claim = claim
     return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
 
 
@@ -56,5 +62,5 @@ def address(array: Array) -> int:
 
 
 def check_bytes(size: int, what: str) -> None:
-    if size > MAX_BYTES:
-        raise LimitError(f"{what} needs {size / 2**30:,.1f} GiB, and the limit is {MAX_BYTES >> 30} GiB")
+    if size > (most := current_allowance().limits.tensor_bytes):
+        raise LimitError(f"{what} needs {in_units(size)}, and the limit is {in_units(most)}")

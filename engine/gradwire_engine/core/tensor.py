@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Self, TypeAlias, Union
 
 import numpy as np
 
+from gradwire_engine.core.allowance import current_allowance
 from gradwire_engine.core.dtypes import Array, DType
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.sizes import Shape, show
@@ -25,6 +26,7 @@ TensorType: TypeAlias = tuple[Shape, DType]
 # The functions behind Python's operators, by op name. The ops fill it in, as they are written in tensors themselves.
 OPERATORS: dict[str, Callable[..., Tensor]] = {}
 
+_COUNTED_EVERY = 1021  # prime, so that threads which take turns are charged alike
 _serials = itertools.count()
 
 
@@ -38,6 +40,8 @@ class Node:
         self.inputs = tuple(inputs)
         self.outputs = tuple([Tensor(self, shape, dtype) for shape, dtype in types])
         self.serial = next(_serials)
+        if self.serial % _COUNTED_EVERY == 0:
+            current_allowance().count_primitives(_COUNTED_EVERY)
 
 
 def _operator(name: str) -> Callable[[Tensor, Operand], Tensor]:

@@ -9,14 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradwire_engine import ops
+from gradwire_engine.core.allowance import current_allowance
 from gradwire_engine.core.errors import GraphError, quote, unknown
 from gradwire_engine.core.operation import ALIASES, OPERATIONS, Result
 from gradwire_engine.core.scope import current_scope
 from gradwire_engine.core.tensor import OPERATORS, Number, Tensor
 from gradwire_engine.formulas.tokens import Token, tokenize, unreadable
 from gradwire_engine.ops.subscripts import write_subscript
-
-MAX_NESTING = 200
 
 Value: TypeAlias = Result | Number | list[Any] | None
 
@@ -131,8 +130,8 @@ class _Reader:
     @contextmanager
     def nested(self) -> Iterator[None]:
         self.depth += 1
-        if self.depth > MAX_NESTING + 1:
-            raise self.error(self.next, f"it nests more than {MAX_NESTING} deep; split it into several nodes")
+        if self.depth > (most := current_allowance().limits.nesting) + 1:
+            raise self.error(self.next, f"it nests more than {most} deep; split it into several nodes")
         yield
         self.depth -= 1
 

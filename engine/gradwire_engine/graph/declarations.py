@@ -1,13 +1,14 @@
 """The kinds of node that a document can declare."""
 
 import difflib
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gradwire_engine import nn, ops  # noqa: F401 - they register what a node's op can be
+from gradwire_engine.core.allowance import current_allowance
 from gradwire_engine.core.arrays import NON_FINITE
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming, quote, suggestion, unknown
@@ -215,7 +216,35 @@ def read_declaration(position: int, fields: object) -> Declaration:
             raise unknown("op", op, KINDS)
         if "inputs" not in fields and (hint := _misspelt("inputs", fields)):
             raise GraphError(f"it has no inputs{hint}", code="unknown_field")
+        _check_plain(fields, op in LEAVES)
         return KINDS[op](name, fields)
+
+
+def with_values(nodes: Sequence[Any], value_of: Callable[[str], object]) -> list[Any]:
+    """Checked nodes, with other values for the leaves that have one, in loops' bodies too."""
+    result = []
+    for node in nodes:
+        if node.get("op") in LEAVES and node.get("value") is not None:
+            result.append({**node, "value": value_of(node["name"])})
+        else:
+            result.append({**node, "body": with_values(node["body"], value_of)} if node.get("body") else node)
+    return result
+
+
+def _check_plain(fields: Mapping[str, Any], is_leaf: bool) -> None:
+    """A node is kept as it was written, so it must hold nothing that JSON cannot."""
+    level = [value for key, value in fields.items() if key != "body" and not (is_leaf and key == "value")]
+    most = current_allowance().limits.nesting
+    for _ in range(most + 1):
+        if not level:
+            return
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, bytes):
+                raise GraphError(f"only a packed tensor holds bytes, got {quote(value)}")
+            below += [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+        level = below
+    raise GraphError(f"it nests more than {most} deep", code="too_deep")
 
 
 def check_name(name: object) -> None:

@@ -2,8 +2,8 @@
 
 from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.program import Program
+from gradwire_engine.core.allowance import building, take_time
 from gradwire_engine.core.caching import Cache
-from gradwire_engine.core.patience import take_time
 from gradwire_engine.core.scope import entering
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import Binding, Needs, needs_of
@@ -26,8 +26,9 @@ def needs_for(graph: Graph, query: Query) -> Needs:
 
 def program_for(graph: Graph, query: Query, binding: Binding) -> Program:
     if (program := _programs.get(key := (graph.digest, query, binding))) is None:
-        take_time()
-        trace = Trace(graph, needs_for(graph, query), binding)
-        with entering(trace.scope):
-            _programs[key] = program = compile_plan(trace.planned(query), binding.vectors)
+        with building():
+            if (program := _programs.get(key)) is None:  # another thread may have made it during the wait
+                trace = Trace(graph, needs_for(graph, query), binding)
+                with entering(trace.scope):
+                    _programs[key] = program = compile_plan(trace.planned(query), binding.vectors)
     return program

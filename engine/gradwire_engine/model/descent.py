@@ -1,12 +1,15 @@
 """What a model remembers of its training."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
 from gradwire_engine.core.arrays import SparseGradient
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.memory import frozen
 from gradwire_engine.model.gradients import Gradient, added
 from gradwire_engine.model.initial import with_rows
 from gradwire_engine.model.slots import POSITION, RATE, Slot
@@ -22,7 +25,7 @@ class Descent:
         self.accumulations = 0
         """Since the last step."""
         self._rule: Rule | None = None
-        self._schedule_start = 0
+        self.schedule_start = 0
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -39,7 +42,7 @@ class Descent:
     @property
     def position(self) -> int:
         """In the schedule."""
-        return self.steps - self._schedule_start
+        return self.steps - self.schedule_start
 
     def scalars(self) -> dict[Slot, Array]:
         return {RATE: np.array(self.rule.optimizer.lr, np.float64), POSITION: np.array(self.position, np.float64)}
@@ -50,7 +53,7 @@ class Descent:
         if earlier is None or earlier.kind != optimizer.kind:
             self.state = {}
         if earlier is None or (earlier.kind, earlier.schedule) != (optimizer.kind, optimizer.schedule):
-            self._schedule_start = self.steps
+            self.schedule_start = self.steps
         self._rule = Rule(optimizer)
 
     def accumulate(self, gradients: Mapping[str, Gradient]) -> None:
@@ -59,6 +62,22 @@ class Descent:
             name: added(so_far[name], g) if name in so_far else g for name, g in gradients.items()
         }
         self.accumulations += 1
+
+    def forked(self) -> "Descent":
+        fork = copy.copy(self)
+        fork.state = {slot: frozen(array) for slot, array in self.state.items()}
+        return fork
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """If the block fails before a step is counted, the state that it made for a first step goes again."""
+        steps, known = self.steps, len(self.state)
+        try:
+            yield
+        except BaseException:
+            while self.steps == steps and len(self.state) > known:
+                self.state.popitem()
+            raise
 
     def count(self, steps: int) -> None:
         self.steps += steps

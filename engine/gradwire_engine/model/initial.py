@@ -1,10 +1,13 @@
 """Parameters' first values, and those of a table's new rows."""
 
+import math
 from collections.abc import Container
 
 import numpy as np
 
-from gradwire_engine.core.dtypes import NAMES, Array
+from gradwire_engine.core.allowance import take_time
+from gradwire_engine.core.budget import Claim
+from gradwire_engine.core.dtypes import ITEMSIZE, NAMES, Array
 from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.core.initializers import Initializer
 from gradwire_engine.core.leaves import Parameter
@@ -12,6 +15,16 @@ from gradwire_engine.core.memory import allocate, zeros
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.primitives.random import stream_of
+
+_DRAWING_BYTES = 16  # an element is drawn as a float64, and then scaled
+
+
+def first_bytes(graph: Graph, known: Container[str] = ()) -> int:
+    """What `first_values` would hold."""
+    new = {name: tensor for name, tensor in graph.leaves.items() if name not in known}
+    drawn = (x for name, x in new.items() if name not in graph.values and isinstance(x.node.op, Parameter))
+    given = sum(value.nbytes for name, value in graph.values.items() if name in new)
+    return given + sum(math.prod(whole(x.shape)) * ITEMSIZE[x.dtype] for x in drawn)
 
 
 def first_values(graph: Graph, seed: int, known: Container[str] = ()) -> dict[str, Array]:
@@ -45,9 +58,10 @@ def with_rows(array: Array, rows: int) -> Array:
 
 
 def _draw(array: Array, first_row: int, init: Initializer | None, seed: int, name: str) -> None:
+    take_time()
     if init and array.size:  # keyed by name, so that adding a node changes no other's first value
         new = np.s_[first_row:] if first_row else ...
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), Claim(array.size * _DRAWING_BYTES):
             array[new] = np.asarray(init.draw(array.shape, np.random.default_rng([seed, stream_of(name), first_row])))[
                 new
             ]

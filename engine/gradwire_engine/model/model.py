@@ -1,5 +1,6 @@
 """A graph with its resident tensors and its optimizer. Reads may run side by side; the caller keeps changes apart."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,12 +10,13 @@ import numpy as np
 
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.program import Port, Program
+from gradwire_engine.core.allowance import current_allowance, take_time
 from gradwire_engine.core.arrays import SparseGradient, read_array
+from gradwire_engine.core.budget import in_units
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, blaming
+from gradwire_engine.core.errors import GraphError, LimitError, blaming
 from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.memory import copied, frozen, zeros
-from gradwire_engine.core.patience import take_time
 from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model import initial
@@ -24,6 +26,7 @@ from gradwire_engine.model.calls import CallSettings
 from gradwire_engine.model.derivatives import Hessian, Hvp, Jacobian, Jvp, tangent_slot
 from gradwire_engine.model.descent import Descent
 from gradwire_engine.model.gradients import in_order, read_gradient
+from gradwire_engine.model.ledger import Ledger
 from gradwire_engine.model.queries import Backward, Forward
 from gradwire_engine.model.slots import COTANGENT, KEY, Slot
 from gradwire_engine.model.stepping import Apply, Descend
@@ -51,26 +54,57 @@ class Context(NamedTuple):
 
 
 class Model:
-    def __init__(self, graph: Graph, seed: int = 0, team: Team | None = None, vectors: Vectors | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        seed: int = 0,
+        team: Team | None = None,
+        vectors: Vectors | None = None,
+        *,
+        tensors: dict[str, Array] | None = None,
+    ) -> None:
         self.graph, self.seed, self.team, self._vectors = graph, seed, team, vectors
-        self.tensors = initial.first_values(graph, seed)
         self.descent = Descent()
+        self.tensors = tensors or {}
+        if tensors is None:
+            self.check_size(initial.first_bytes(graph))
+            self.tensors = initial.first_values(graph, seed)
+        self.ledger: Ledger | None = None
+        """Is told of every write in place."""
+        self._touched: dict[str, Array] = {}
         self._recent: dict[Hashable, Program] = {}
         """By all that a call brings, which spares a repeated one the work of binding."""
 
     # What a session holds
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        gradients = (g.values if isinstance(g, SparseGradient) else g for g in self.descent.accumulated.values())
+        return sum(array.nbytes for array in (*self.tensors.values(), *self.descent.state.values(), *gradients))
+
+    def check_size(self, growth: int = 0) -> None:
+        if (size := self.size + growth) > (most := current_allowance().limits.model_bytes):
+            raise LimitError(f"the session would hold {in_units(size)}, and the limit is {in_units(most)}")
+
     def extend(self, nodes: Sequence[object]) -> None:
         graph = self.graph.extended(nodes)
+        self.check_size(initial.first_bytes(graph, known=self.graph.leaves))
         self.tensors |= initial.first_values(graph, self.seed, known=self.graph.leaves)
         self.graph, self._recent = graph, {}
 
     def assign(self, values: Mapping[str, object]) -> None:
-        self.tensors |= read_leaves(self.graph, values)
+        arrays = read_leaves(self.graph, values)
+        replaced = (self.tensors[name] for name in arrays if name in self.tensors)
+        self.check_size(sum(x.nbytes for x in arrays.values()) - sum(x.nbytes for x in replaced))
+        self.tensors |= arrays
         self._recent = {}
 
     def grow(self, rows: Mapping[str, int]) -> None:
         graph = self.graph
+        held = [*self.tensors.items(), *((slot.name, x) for slot, x in self.descent.state.items())]
+        growing = ((rows[name] - len(x), x) for name, x in held if name in rows and x.ndim)
+        self.check_size(sum(more * math.prod(x.shape[1:]) * x.itemsize for more, x in growing))
         tables = {
             name: initial.grown(graph, name, self.tensors.get(name), count, self.seed) for name, count in rows.items()
         }
@@ -78,6 +112,7 @@ class Model:
             with blaming(name):
                 graph = graph.grown(name, table)
         self.descent.grow(rows)
+        self._touched = {name: flags for name, flags in self._touched.items() if name not in rows}
         self.graph, self.tensors, self._recent = graph, self.tensors | tables, {}
 
     def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
@@ -266,15 +301,33 @@ class Model:
         if KEY in program.inputs:
             arrays[KEY] = np.array(context.key, np.int64)
         for slot, port in program.inputs.items():
-            if slot.source == "state":
-                arrays[slot] = _writable(self.descent.state, slot, port)
-            elif port.written:
-                arrays[slot] = _writable(self.tensors, slot.name, port)
+            if slot.source == "touched":
+                arrays[slot] = self._flags(slot.name)
+            elif slot.source == "state" or port.written:
+                arrays[slot] = self._writable(slot, port, program)
             elif slot.source == "given":
                 arrays[slot] = context.inputs[slot.name]
             elif slot.source == "resident":
                 arrays[slot] = (context.resident if slot.name in context.resident else self.tensors)[slot.name]
         return arrays
+
+    def _flags(self, table: str) -> Array:
+        if table not in self._touched:
+            self._touched[table] = zeros([len(self.tensors[table])], "bool")
+        return self._touched[table]
+
+    def _writable(self, slot: Slot, port: Port, program: Program) -> Array:
+        home: dict[Any, Array] = self.descent.state if slot.source == "state" else self.tensors
+        before = array = home.get(key := slot if slot.source == "state" else slot.name)
+        if array is None or not array.flags.writeable:
+            take_time()
+            if array is None:
+                self.check_size(port.size)
+            home[key] = array = zeros(port.shape, port.dtype) if array is None else copied(array)
+        if self.ledger:
+            by_rows = port.shape and Slot("touched", slot.name) in program.inputs
+            self.ledger.writing(slot.array_name, before, array, self._flags(slot.name) if by_rows else None)
+        return array
 
     def _has_points(self, name: str, array: Array, context: Context) -> bool:
         return name in context.batch and array.ndim == self.graph[name].ndim + 1
@@ -297,7 +350,8 @@ class Model:
         return stacks
 
     def _step(self, query: Query, context: Context, extras: Mapping[Slot, Array]) -> Answer:
-        answer = self.run(query, context, {**extras, **self.descent.scalars()})
+        with self.descent.trying():
+            answer = self.run(query, context, {**extras, **self.descent.scalars()})
         self.descent.count(1)
         return answer
 
@@ -307,10 +361,3 @@ class Model:
             if self.graph[name].name not in trainable:
                 with blaming(name):
                     raise GraphError("it is not a trainable parameter", code="not_trainable")
-
-
-def _writable(home: dict[Any, Array], key: object, port: Port) -> Array:
-    if key not in home or not home[key].flags.writeable:
-        take_time()
-        home[key] = copied(home[key]) if key in home else zeros(port.shape, port.dtype)
-    return home[key]

@@ -117,6 +117,9 @@ class _Update:
         self.parameter = self._read(trace.resident(name))
         earlier = trace.slot(Slot("state", name, "step"), (), "float64")
         plan.updates[earlier] = self.count = earlier + 1
+        if self._rows is not None:
+            flags = trace.slot(Slot("touched", name), trace.graph[name].shape[:1], "bool")
+            self._write(flags, full(self._rows.shape, True, "bool"))
 
     def __getitem__(self, part: str) -> Tensor:
         return self._read(self._state(part))

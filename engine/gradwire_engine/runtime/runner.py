@@ -9,7 +9,6 @@ seats. The leader waits for chunks, never for threads, so a helper that is aslee
 
 import numpy as np
 
-from gradwire_engine.core.patience import GO
 from gradwire_engine.runtime.native import (
     OK,
     atomic_add,
@@ -23,16 +22,24 @@ from gradwire_engine.runtime.native import (
 )
 
 HEADER = 3
+STOPPED = -1
+"""In place of a failed instruction's position."""
 
 # Byte offsets on the board. Words that different threads write have cache lines of their own.
 LINE = 128
-_INSTRUCTION, _BASES = 0, 8
+_INSTRUCTION, _BASES, _STOP = 0, 8, 16
 _FINISHED = LINE
 IN_USE = 2 * LINE  # how many seats
 SEATS = 3 * LINE  # a line each: how many chunks are left, and where the seat's run ends
 
 _SPINS = 2000
 _IDLE_YIELDS = 2000
+
+
+@native
+def _is_set(signal: int) -> bool:
+    """A signal is the address of a word, or 0 if there is none."""
+    return signal != 0 and atomic_load(signal) != 0
 
 
 @native
@@ -47,13 +54,15 @@ def _work(board: int, seats: int, seat: int, scratch: int) -> int:
                 # Read only now: the board cannot move on while a claimed chunk is unfinished.
                 instruction, bases = atomic_load(board + _INSTRUCTION), atomic_load(board + _BASES)
                 chunk = atomic_load(counter + 8) - left
-                call(pointer(instruction, np.int64)[0], (instruction + 8 * HEADER, bases, chunk, scratch))
+                if not _is_set(atomic_load(board + _STOP)):
+                    call(pointer(instruction, np.int64)[0], (instruction + 8 * HEADER, bases, chunk, scratch))
                 finished += 1
     return finished
 
 
 @native
-def _lead(board: int, seats: int, instruction: int, chunks: int, bases: int, scratch: int) -> None:
+def _lead(board: int, seats: int, instruction: int, chunks: int, bases: int, stop: int, scratch: int) -> None:
+    atomic_store(board + _STOP, stop)
     atomic_store(board + _INSTRUCTION, instruction)
     atomic_store(board + _BASES, bases)
     atomic_store(board + _FINISHED, 0)
@@ -85,30 +94,44 @@ def assist(board: int, seats: int, seat: int, scratch: int) -> int:
     return 0
 
 
-@entry_point(9)
+@entry_point(11)
 def run(
-    tape: int, end: int, bases: int, slots: int, passes: int, signal: int, board: int, seats: int, scratch: int
+    tape: int,
+    commit: int,
+    end: int,
+    bases: int,
+    slots: int,
+    passes: int,
+    stop: int,
+    pause: int,
+    board: int,
+    seats: int,
+    scratch: int,
 ) -> int:
-    """Run a tape `passes` times, or until the word at `signal` says otherwise. Return how many passes were completed.
+    """Run a tape `passes` times, and return how many passes were completed.
 
-    `bases` holds `slots` addresses, then what each advances by after a pass. If an instruction fails, the result is
-    complemented, and scratch's second word says where the instruction is.
+    `bases` holds `slots` addresses, then what each advances by after a pass. The signal `pause` ends the run after a
+    pass; `stop` ends it between any two chunks before the position `commit`, from which on state is written. If it is
+    stopped or an instruction fails, the result is complemented, and scratch's second word says where.
     """
     words, table = pointer(tape, np.int64), pointer(bases, np.int64)
     for done in range(passes):
         at = 0
         while at < end:
-            chunks, status = words[at + 1], OK
-            if chunks > 1 and seats > 1:
-                _lead(board, seats, tape + 8 * at, chunks, bases, scratch)
+            chunks, status, heeded = words[at + 1], OK, stop if at < commit else 0
+            if chunks == 1:
+                status = call(words[at], (tape + 8 * (at + HEADER), bases, 0, scratch))
+            elif seats > 1:
+                _lead(board, seats, tape + 8 * at, chunks, bases, heeded, scratch)
             else:
                 for chunk in range(chunks):
-                    status = call(words[at], (tape + 8 * (at + HEADER), bases, chunk, scratch))
-            if status < 0:
-                pointer(scratch, np.int64)[1] = at
+                    if not _is_set(heeded):
+                        call(words[at], (tape + 8 * (at + HEADER), bases, chunk, scratch))
+            if status < 0 or _is_set(heeded):
+                pointer(scratch, np.int64)[1] = at if status < 0 else STOPPED
                 return ~done
             at += words[at + 2] - status
-        if atomic_load(signal) != GO:
+        if _is_set(pause):
             return done + 1
         for slot in range(slots):
             if table[slots + slot]:

@@ -12,9 +12,8 @@ _LARGEST_KEPT = 256 << 20
 class Workspace:
     def __init__(self, arena_bytes: int) -> None:
         self.arena_bytes = arena_bytes
-        self.words = allocate([(SCRATCH_BYTES + arena_bytes) // 8], "int64")
-        self.scratch = address(self.words)
-        self.arena = self.scratch + SCRATCH_BYTES
+        self.words, self._arena = allocate([SCRATCH_BYTES // 8], "int64"), allocate([arena_bytes], "uint8")
+        self.scratch, self.arena = address(self.words), address(self._arena)
 
     def __enter__(self) -> Self:
         return self
@@ -34,3 +33,7 @@ def workspace(arena_bytes: int) -> Workspace:
     except IndexError:
         return Workspace(arena_bytes)
     return space if space.arena_bytes >= arena_bytes else Workspace(arena_bytes)
+
+
+def drop_idle_workspaces() -> None:
+    _idle.clear()

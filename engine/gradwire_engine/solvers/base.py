@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from gradwire_engine.solvers.settings import JobResult, Progress
 
 Turn: TypeAlias = Callable[[], AbstractContextManager[object]]
+Bookmark: TypeAlias = dict[str, Any]
+"""Plain data, reports and arrays. It is stored, so later releases must still read it."""
 
 
 class Solver(Protocol):
@@ -15,5 +17,11 @@ class Solver(Protocol):
     def progress(self) -> Progress:
         """May be called from any thread."""
 
-    def run(self, turn: Turn, is_cancelled: Callable[[], bool]) -> tuple[JobResult, bool]:
-        """The result, and whether the run came to its own end. The model changes only within a `turn()`."""
+    def run(self, turn: Turn, between: Callable[[], None]) -> tuple[JobResult, bool]:
+        """The result, and whether the run came to its own end, as it does unless its allowance is stopped.
+
+        The model changes only within a `turn()`. Outside of those, `between` is called often.
+        """
+
+    def bookmark(self) -> Bookmark:
+        """With the model as it is in `between`, or after `run`, all that its constructor needs to go on from there."""

@@ -6,6 +6,7 @@ from itertools import zip_longest
 import numpy as np
 
 from gradwire_engine.core.dtypes import Array
+from gradwire_engine.solvers.base import Bookmark
 
 MOST_POINTS = 1000
 
@@ -26,6 +27,12 @@ class History:
                 self._sums = np.pad(self._sums[:, ::2] + self._sums[:, 1::2], [(0, 0), (0, MOST_POINTS // 2)])
                 self._span *= 2
             self._sums += [np.bincount(steps // self._span, curve, MOST_POINTS) for curve in curves]
+
+    def bookmark(self) -> Bookmark:
+        return {"span": self._span, "steps": self._steps, "sums": self._sums}
+
+    def resume(self, bookmark: Bookmark) -> None:
+        self._span, self._steps, self._sums = bookmark["span"], bookmark["steps"], np.array(bookmark["sums"])
 
     def points(self) -> list[dict[str, object]]:
         """The fields of each `LossPoint`. A list is validated several times as quickly as its items one by one."""

@@ -13,9 +13,9 @@ from scipy import linalg, optimize
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, NonFiniteError, quote
 from gradwire_engine.model.model import Answer, Model
-from gradwire_engine.solvers.base import Turn
+from gradwire_engine.solvers.base import Bookmark, Turn
 from gradwire_engine.solvers.residuals import Residuals
-from gradwire_engine.solvers.search import CANCELLED, Cancelled, Search
+from gradwire_engine.solvers.search import CANCELLED, Search, wrapping_up
 from gradwire_engine.solvers.settings import Covariance, FitResult, LeastSquares, Prediction
 from gradwire_engine.solvers.uncertainty import Uncertainty
 
@@ -25,8 +25,9 @@ _QR_ROWS = 2048  # a block that stays in the cache
 
 
 class Fitting(Search):
-    def __init__(self, model: Model, settings: LeastSquares) -> None:
-        super().__init__(model, settings, settings.residuals)
+    def __init__(self, model: Model, settings: LeastSquares, bookmark: Bookmark | None = None) -> None:
+        super().__init__(model, settings, settings.residuals, bookmark)
+        self.check_squares(12)
         self._settings = settings
         self._latest: tuple[Array, Array] | None = None
         self._observations, self._rss = 0, math.inf
@@ -48,14 +49,9 @@ class Fitting(Search):
             self._band_context = model.context({**self.context.inputs, **settings.predict.inputs}, False, settings.seed)
             model.forward([settings.predict.of], self.at(self.best, self._band_context))
 
-    def run(self, turn: Turn, is_cancelled: Callable[[], bool]) -> tuple[FitResult, bool]:
-        self.is_cancelled = is_cancelled
-        with np.errstate(all="ignore"):
-            try:
-                converged, reason = self._solve()
-            except Cancelled:
-                converged, reason = False, CANCELLED
-            self.is_cancelled = lambda: False
+    def run(self, turn: Turn, between: Callable[[], None]) -> tuple[FitResult, bool]:
+        converged, reason = self.searched(self._solve, between)
+        with np.errstate(all="ignore"), wrapping_up():
             return self._result(converged, reason, turn), reason != CANCELLED
 
     def _solve(self) -> tuple[bool, str]:

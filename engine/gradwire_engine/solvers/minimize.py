@@ -11,25 +11,27 @@ from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import check_scalar
-from gradwire_engine.solvers.base import Turn
-from gradwire_engine.solvers.search import CANCELLED, Cancelled, Search
+from gradwire_engine.solvers.base import Bookmark, Turn
+from gradwire_engine.solvers.search import CANCELLED, Search, wrapping_up
 from gradwire_engine.solvers.settings import Minimize, MinimizeResult
 
 _WITHOUT_GRADIENTS = {"Nelder-Mead", "Powell", "COBYLA", "COBYQA"}
 _WITH_PRODUCTS = {"Newton-CG", "trust-ncg", "trust-krylov", "trust-constr"}
 _WITH_HESSIANS = {"dogleg", "trust-exact"}
 _WITH_BOUNDS = _WITHOUT_GRADIENTS | {"L-BFGS-B", "TNC", "SLSQP", "trust-constr"}
+_WITHOUT_MATRICES = _WITH_PRODUCTS | {"L-BFGS-B", "CG", "TNC"}
 _MOST_ATTEMPTS = 4
 
 
 class Minimization(Search):
-    def __init__(self, model: Model, settings: Minimize) -> None:
+    def __init__(self, model: Model, settings: Minimize, bookmark: Bookmark | None = None) -> None:
         check_scalar(model.graph, settings.loss, "a loss")
-        super().__init__(model, settings, settings.loss)
+        super().__init__(model, settings, settings.loss, bookmark)
         self._settings, self._loss, self._method = settings, settings.loss, settings.method
         self._bounded = bool(np.isfinite([self.low, self.high]).any())
         if self._bounded and self._method not in _WITH_BOUNDS:
             raise GraphError(f"{self._method} takes no bounds; these do: {', '.join(sorted(_WITH_BOUNDS))}")
+        self.check_squares(0 if self._method in _WITHOUT_MATRICES else 8)
         self._uses_gradients = self._method not in _WITHOUT_GRADIENTS
         self._best_gradient, self._is_blocked = np.zeros_like(self.best), False
         if not all(np.isfinite(part).all() for part in self._exactly(self.best)):
@@ -37,18 +39,15 @@ class Minimization(Search):
         self._evaluate(self.best)
         self._start, self._first_loss = self.best, self.best_loss
 
-    def run(self, turn: Turn, is_cancelled: Callable[[], bool]) -> tuple[MinimizeResult, bool]:
-        self.is_cancelled = is_cancelled
+    def run(self, turn: Turn, between: Callable[[], None]) -> tuple[MinimizeResult, bool]:
         try:
-            with np.errstate(all="ignore"):
-                converged, reason = self._solve()
-        except Cancelled:
-            converged, reason = False, CANCELLED
+            converged, reason = self.searched(self._solve, between)
         except (ValueError, ArithmeticError) as error:  # SciPy's own linear algebra met a NaN or an infinity
             if isinstance(error, GraphError):
                 raise
             converged, reason = False, f"{self._method} could not go on: {error}"
-        parameters = self.keep_best(turn)
+        with wrapping_up():
+            parameters = self.keep_best(turn)
         result = MinimizeResult(
             parameters=parameters, loss=self.best_loss, converged=converged, reason=reason, iterations=self.iterations
         )

@@ -6,26 +6,29 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from gradwire_engine.core.allowance import Allowance, Stopped, current_allowance
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming, unknown
 from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.memory import check_bytes
 from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.model.model import Context, Model
-from gradwire_engine.solvers.base import Turn
+from gradwire_engine.solvers.base import Bookmark, Turn
 from gradwire_engine.solvers.settings import Progress, SearchSettings
 
 CANCELLED = "cancelled; the parameters are the best that were found"
 
 
-class Cancelled(Exception):
-    """Leaves SciPy's loop."""
+def wrapping_up() -> Allowance:
+    """A search that was stopped still reports, and keeps, the best that it found."""
+    return Allowance(current_allowance().limits)
 
 
 class Search:
     """SciPy's vector holds the free elements: those whose bounds differ. Points are tried as stand-ins."""
 
-    def __init__(self, model: Model, settings: SearchSettings, target: str) -> None:
+    def __init__(self, model: Model, settings: SearchSettings, target: str, bookmark: Bookmark | None) -> None:
         self.model, self.max_iterations = model, settings.max_iterations
         # One key for the whole run, so that a model with random draws is still one function.
         self.context = model.call_context(settings, changes=True)
@@ -45,10 +48,30 @@ class Search:
         self.low, self.high, self.best = low[self.free], high[self.free], self._all[self.free]
         self.eps = max(float(np.finfo(x.dtype).eps) for x in self._like.values())
         self.best_loss, self.iterations = math.inf, 0
-        self.is_cancelled: Callable[[], bool] = lambda: False
+        if bookmark:  # SciPy's own state is out of reach, so the search starts anew from the best point
+            self.best, self.iterations = np.array(bookmark["best"]), bookmark["iterations"]
+        self._between: Callable[[], None] = lambda: None
+
+    def bookmark(self) -> Bookmark:
+        return {"best": self.best, "iterations": self.iterations}
+
+    def searched(self, solve: Callable[[], tuple[bool, str]], between: Callable[[], None]) -> tuple[bool, str]:
+        """Whether `solve` converged, and why it ended."""
+        self._between = between
+        try:
+            with np.errstate(all="ignore"):
+                return solve()
+        except Stopped:
+            return False, CANCELLED
+        finally:
+            self._between = lambda: None
 
     def progress(self) -> Progress:
         return Progress(steps=self.iterations, total=self.max_iterations, loss=self.best_loss)
+
+    def check_squares(self, count: int) -> None:
+        """SciPy will hold about this many matrices with a row and a column for each free element."""
+        check_bytes(count * 8 * len(self.best) ** 2, f"this method, on {len(self.best):,} elements,")
 
     def joined(self, arrays: Mapping[str, Array]) -> Array:
         return np.concatenate([np.asarray(arrays[name], float).ravel() for name in self.names])
@@ -71,8 +94,7 @@ class Search:
         return list(itertools.compress(labels, self.free))
 
     def at(self, point: Array, context: Context | None = None) -> Context:
-        if self.is_cancelled():
-            raise Cancelled
+        self._between()
         context = context or self.context
         values = {name: read_array(value, self.model.graph[name].dtype) for name, value in self.split(point).items()}
         return context._replace(inputs={**context.inputs, **values})

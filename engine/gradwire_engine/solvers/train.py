@@ -1,21 +1,24 @@
 """A training run. Each slice of it is one call to the runner for each worker, however many steps it holds."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
 
 import numpy as np
 
 from gradwire_engine.compiler.program import Outcome, Program
+from gradwire_engine.core.allowance import Stopped
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, suggestion
-from gradwire_engine.core.patience import current_patience
+from gradwire_engine.core.errors import GradwireError, GraphError, suggestion
 from gradwire_engine.model.binding import Cut
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import check_scalar
 from gradwire_engine.model.slots import KEY, POSITION, ROWS, Slot
 from gradwire_engine.model.stepping import Descend
-from gradwire_engine.solvers.base import Turn
+from gradwire_engine.solvers.base import Bookmark, Turn
 from gradwire_engine.solvers.batches import Batches
 from gradwire_engine.solvers.history import History
 from gradwire_engine.solvers.settings import MOST_WORKERS, Progress, Train, TrainResult
@@ -28,11 +31,13 @@ _hogwild_workers = ThreadPoolExecutor(MOST_WORKERS, "gradwire-hogwild")
 
 
 class Training:
-    def __init__(self, model: Model, settings: Train) -> None:
+    def __init__(self, model: Model, settings: Train, bookmark: Bookmark | None = None) -> None:
         self._model, self._settings = model, settings
         for name in settings.metrics:
             check_scalar(model.graph, name, "a metric")
         self._context = model.call_context(settings, changes=True, training=True)
+        if bookmark:
+            self._context = self._context._replace(key=tuple(bookmark["key"]))
         self._query = Descend(settings.loss, tuple(settings.metrics), model.descent.rule)
         self._batches, self._validator = self._divide_rows()
         cuts = [Cut(settings.over, size) for size in self._batches.sizes] if self._batches else [None]
@@ -44,32 +49,60 @@ class Training:
         self._steps, self._pace = 0, 1
         self._loss: float | None = None
         self._history = History(settings.metrics)
+        if bookmark:
+            self._steps, self._loss = bookmark["steps"], bookmark.get("loss")
+            self._history.resume(bookmark["history"])
+            if self._validator:
+                self._validator.resume(bookmark["validation"])
 
     @property
     def finished(self) -> bool:
-        return self._steps == self._total or (self._validator is not None and self._validator.has_lost_patience)
+        has_lost_patience = self._validator is not None and self._validator.has_lost_patience
+        return has_lost_patience or (self._steps == self._total and not self._owes_check)
 
     def progress(self) -> Progress:
         validation = self._validator.latest if self._validator else None
         return Progress(steps=self._steps, total=self._total, loss=self._loss, validation=validation)
 
-    def run(self, turn: Turn, is_cancelled: Callable[[], bool]) -> tuple[TrainResult, bool]:
-        while not (self.finished or (self._steps and is_cancelled())):
-            with turn():
-                self._advance()
+    def run(self, turn: Turn, between: Callable[[], None]) -> tuple[TrainResult, bool]:
+        with suppress(Stopped):
+            while not self.finished:
+                between()
+                with turn(), self._model.descent.trying():
+                    (self._check if self._owes_check else self._advance)()
         return self._result(), self.finished
 
+    def bookmark(self) -> Bookmark:
+        return {
+            "key": self._context.key,
+            "steps": self._steps,
+            "loss": self._loss,
+            "history": self._history.bookmark(),
+            "validation": self._validator.bookmark() if self._validator else None,
+        }
+
+    @property
+    def _owes_check(self) -> bool:
+        if self._validator is None or self._steps == (self._validator.latest.step if self._validator.latest else 0):
+            return False
+        return self._steps % self._check_every == 0 or self._steps == self._total
+
     def _result(self) -> TrainResult:
-        assert self._loss is not None
         held_out = self._validator
         return TrainResult(
             steps=self._steps,
-            loss=self._loss,
+            loss=math.nan if self._loss is None else self._loss,
             history=self._history.points(),  # type: ignore[arg-type]
             validation=held_out.points if held_out else [],
             best=held_out.best if held_out else None,
             stopped_early=self.finished and self._steps < self._total,
         )
+
+    def _check(self) -> None:
+        assert self._validator is not None
+        self._validator.check(self._steps)
+        if self.finished:
+            self._validator.restore_best()
 
     def _advance(self) -> None:
         """Take a slice of steps, and at least one. A step that fails changes nothing."""
@@ -89,12 +122,9 @@ class Training:
         for outcome in outcomes:
             self._record(outcome)
         for error in filter(None, (outcome.error for outcome in outcomes)):
-            error.detail = f"training stopped at step {self._steps + 1}, which changed nothing: {error.detail}"
+            if isinstance(error, GradwireError):
+                error.detail = f"training stopped at step {self._steps + 1}, which changed nothing: {error.detail}"
             raise error
-        if self._validator and (self._steps % self._check_every == 0 or self._steps == self._total):
-            self._validator.check(self._steps)
-            if self.finished:
-                self._validator.restore_best()
 
     def _streams(self, program: Program, count: int) -> dict[Slot, Array]:
         seed, first = self._context.key
@@ -109,15 +139,13 @@ class Training:
     ) -> list[Outcome]:
         workers = min(self._workers, count)
         if self._settings.parallel == "synchronous":
-            return [
-                program.repeat(count, arrays, streams, self._model.team, self._settings.workers, current_patience())
-            ]
+            return [program.repeat(count, arrays, streams, self._model.team, self._settings.workers, pausing=True)]
 
         def work(worker: int) -> Outcome:
             own = {slot: stream[worker::workers] for slot, stream in streams.items()}
             return program.repeat(len(range(worker, count, workers)), arrays, own, None)
 
-        others = [_hogwild_workers.submit(work, worker) for worker in range(1, workers)]
+        others = [_hogwild_workers.submit(copy_context().run, work, worker) for worker in range(1, workers)]
         return [work(0), *(other.result() for other in others)]
 
     def _record(self, outcome: Outcome) -> None:

@@ -6,10 +6,12 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.memory import copied, frozen
 from gradwire_engine.model.binding import Cut
 from gradwire_engine.model.model import Context, Model
 from gradwire_engine.model.queries import Forward
 from gradwire_engine.model.slots import ROWS
+from gradwire_engine.solvers.base import Bookmark
 from gradwire_engine.solvers.batches import Batches
 from gradwire_engine.solvers.history import MOST_POINTS
 from gradwire_engine.solvers.settings import LossPoint, Train, Validation
@@ -68,6 +70,20 @@ class Validator:
 
     def restore_best(self) -> None:
         self._model.tensors |= self._best_parameters
+
+    def bookmark(self) -> Bookmark:
+        return {
+            "points": [self.latest, self.best, *self._points],
+            "counts": [self._checks, self._kept_every, self._checks_since_best],
+            "best_score": self._best_score,
+            "best_parameters": self._best_parameters,
+        }
+
+    def resume(self, bookmark: Bookmark) -> None:
+        self.latest, self.best, *self._points = (point and LossPoint.read(point) for point in bookmark["points"])
+        self._checks, self._kept_every, self._checks_since_best = bookmark["counts"]
+        self._best_score = bookmark["best_score"]
+        self._best_parameters = {name: frozen(copied(x)) for name, x in bookmark["best_parameters"].items()}
 
     def _scores(self) -> dict[str, float]:
         """Means over the batches, each weighted by its rows."""

@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import itertools
 import math
 import re
 import secrets
@@ -13,17 +14,19 @@ import numpy as np
 import orjson
 from pydantic import BaseModel
 
-from gradwire_engine.core.arrays import NON_FINITE
+from gradwire_engine.core.arrays import NON_FINITE, parse_array
 from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.errors import GraphError, LimitError, quote
 from gradwire_server.protocol.problems import UnreadableError
 
-JSON, MSGPACK = "application/json", "application/msgpack"
+JSON, MSGPACK, SAFETENSORS = "application/json", "application/msgpack", "application/x-safetensors"
 
 Bytes: TypeAlias = bytes | memoryview
 
 _MARK = codecs.BOM_UTF8
 _PIECE = 1 << 20
+_MOST_CONTAINERS = 10_000_000
+_MOST_NESTED = 1 << 25
 _STAND_IN = secrets.token_bytes(32)  # never sent, so no caller's data can hold it
 _FIRST_BUFFER = 32 << 10  # the default is so large that each call would map fresh pages
 _NAMES_MSGPACK = re.compile(r"msgpack(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
@@ -38,7 +41,7 @@ def is_msgpack(media_types: str) -> bool:
 def decode(body: Bytes, media_type: str) -> Any:
     try:
         if is_msgpack(media_type):
-            return msgpack.unpackb(body)
+            return msgpack.unpackb(body, **_counting() if len(body) > _PIECE else {})
         return orjson.loads(memoryview(body)[len(_MARK) :] if body[: len(_MARK)] == _MARK else body)
     except ValueError as error:
         if isinstance(error, msgpack.StackError) or "depth" in str(error):
@@ -48,6 +51,23 @@ def decode(body: Bytes, media_type: str) -> Any:
         bare = error.doc.startswith(("NaN", "Inf", "-Inf", "nan", "inf"), error.pos)
         hint = '; write non-finite numbers as the strings "NaN", "Infinity" and "-Infinity"' if bare else ""
         raise UnreadableError(f"the body is not JSON: {error}{hint}") from None
+
+
+def _counting() -> dict[str, Callable[[Any], Any]]:
+    """A list or a map may take one byte in MessagePack, and takes sixty in memory."""
+    numbers = itertools.count()
+
+    def counted(container: Any) -> Any:
+        if next(numbers) > _MOST_CONTAINERS:
+            raise LimitError(f"the body has more than {_MOST_CONTAINERS:,} lists and maps; send tensors packed")
+        return container
+
+    return {"list_hook": counted, "object_hook": counted}
+
+
+def decode_arrays(body: Bytes) -> Any:
+    """What `encode_msgpack` made, with its arrays as arrays again."""
+    return msgpack.unpackb(body, object_hook=lambda x: parse_array(x) if isinstance(x.get("data"), bytes) else x)
 
 
 def encode_msgpack(message: object) -> bytes:
@@ -72,8 +92,12 @@ def msgpack_pieces(message: object) -> list[Bytes]:
         if len(data) >= 2**32:
             raise LimitError("MessagePack cannot hold a tensor of 4 GiB or more")
         pieces.append(b"\xc6" + len(data).to_bytes(4))  # the header of "bin 32"
-        pieces += [*(data[start : start + _PIECE] for start in range(0, len(data), _PIECE)), following]
+        pieces += [*in_pieces(data), following]
     return pieces
+
+
+def in_pieces(data: Bytes) -> list[Bytes]:
+    return [memoryview(data)[start : start + _PIECE] for start in range(0, len(data), _PIECE)]
 
 
 def encode_json(message: object, *, packed: bool = False) -> bytes:
@@ -121,7 +145,7 @@ def _base64(array: Array) -> object:
 
 
 def _nested(array: Array) -> object:
-    if 0 in array.shape[:-1]:  # lists would lose the sizes after the 0
+    if 0 in array.shape[:-1] or array.size > _MOST_NESTED:  # lists would lose the sizes after a 0, or take gigabytes
         return _base64(array)
     if array.dtype.kind == "f":
         # As doubles: a float32's shortest digits, read as a double by the caller, would be another number.

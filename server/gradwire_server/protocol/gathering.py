@@ -13,7 +13,7 @@ class Gathering:
         expected = min(int(content_length), _MOST_TRUSTED) if content_length else _FIRST_BYTES
         self._memory, self.size = np.empty(expected, np.uint8).data, 0
 
-    def add(self, piece: bytes) -> None:
+    def add(self, piece: bytes | memoryview) -> None:
         end = self.size + len(piece)
         if end > len(self._memory):
             earlier, self._memory = self.body, np.empty(2 * end, np.uint8).data

@@ -32,10 +32,21 @@ class GraphDocument(Record):
     """The type of leaves that state none."""
 
 
-class NewSession(GraphDocument):
+class SeededGraph(GraphDocument):
     seed: Seed = 0
     """Fixes the parameters' first values, and the draws of training."""
+
+
+class SessionOptions(Record):
     id: SessionId | None = None
+    durable: bool = True
+    """If false, the session lives in memory alone, and ends with the server."""
+    ttl: Annotated[float, Field(gt=0, le=1e10)] | None = None
+    """Delete the session when it has not been used for this many seconds. Default: the server's, or never."""
+
+
+class NewSession(SessionOptions, SeededGraph):
+    pass
 
 
 class NewNodes(Record):
@@ -55,6 +66,8 @@ class SessionSummary(Report):
     """Rises with every change."""
     steps: int
     dtype: FloatType
+    durable: bool
+    ttl: float | None = None
     job: str | None = None
     """The job that is running, if one is."""
 
@@ -249,6 +262,8 @@ class ChannelRequest(Record):
     """Comes back with the reply."""
     method: str
     path: str
+    headers: dict[str, str | int] | None = None
+    """`Idempotency-Key` and `If-Match`."""
     body: Any = None
 
 
@@ -270,6 +285,10 @@ class Encoding(Record):
 
     tensors: Literal["nested", "packed"] = "nested"
     """How a JSON reply writes tensors."""
+
+
+class Restoring(Encoding, SessionOptions):
+    """With a checkpoint, which leaves no room for them in the body."""
 
 
 class Paging(Encoding):

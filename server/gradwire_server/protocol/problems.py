@@ -2,14 +2,14 @@
 
 from http import HTTPStatus
 
-from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, NonFiniteError
+from gradwire_engine.core.errors import BusyError, GradwireError, GraphError, LimitError, NonFiniteError
 from gradwire_engine.core.validation import Report
 
 PROBLEM_JSON = "application/problem+json"
 
 
 class UnreadableError(GradwireError):
-    """A body that is neither JSON nor MessagePack."""
+    """A body that is not what its type says."""
 
     code = "unreadable"
 
@@ -30,14 +30,56 @@ class ConflictError(GradwireError):
     code = "conflict"
 
 
+class StaleError(ConflictError):
+    """The session is no longer at the version that a change was meant for."""
+
+    code = "stale"
+
+
+class AccessError(GradwireError):
+    """No valid key, or a request from another site's page."""
+
+    code = "no_key"
+
+
+class ForeignError(AccessError):
+    code = "foreign"
+
+
+class CallerLeftError(GradwireError):
+    """It reaches only the log and the metrics."""
+
+    code = "caller_left"
+
+
+class QuotaError(BusyError):
+    """A tenant or a session has its share already."""
+
+    code = "too_many"
+
+
+class StorageError(BusyError):
+    """The store could not be written or read. That takes an operator to mend."""
+
+    code = "storage_failed"
+    retry_after = 300
+
+
 _STATUSES: dict[type[GradwireError], int] = {
     UnreadableError: 400,
+    AccessError: 401,
+    ForeignError: 403,
     NotFoundError: 404,
     WrongMethodError: 405,
+    CallerLeftError: 408,
     ConflictError: 409,
+    StaleError: 412,
     LimitError: 413,
     GraphError: 422,
     NonFiniteError: 422,
+    QuotaError: 429,
+    BusyError: 503,
+    StorageError: 503,
 }
 
 
@@ -50,18 +92,26 @@ class Problem(Report):
     """Stable, for programs."""
     node: str | None = None
     """The node at fault, if one is."""
+    retry_after: int | None = None
+    """With 429 and 503, as the header: seconds after which the request may succeed."""
 
     @classmethod
     def of(cls, error: GradwireError) -> "Problem":
         status = _STATUSES.get(type(error), 500)
         return cls(
-            status=status, title=HTTPStatus(status).phrase, detail=error.detail, code=error.code, node=error.node
+            status=status,
+            title=HTTPStatus(status).phrase,
+            detail=error.detail,
+            code=error.code,
+            node=error.node,
+            retry_after=error.retry_after if isinstance(error, BusyError) else None,
         )
 
     def error(self) -> GradwireError:
         kinds = (kind for kind, status in _STATUSES.items() if status == self.status)
         kind = NonFiniteError if self.code == NonFiniteError.code else next(kinds, GradwireError)
-        return kind(self.detail, code=self.code, node=self.node)
+        error = kind(self.detail, code=self.code, node=self.node)
+        return error.after(self.retry_after) if isinstance(error, BusyError) and self.retry_after else error
 
 
 INTERNAL = Problem.of(GradwireError("this is a fault in the server; its log has more", code="internal"))

@@ -2,15 +2,16 @@
 
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, endpoint
-from gradwire_server.sessions import reads
-from gradwire_server.sessions.service import Service
+from gradwire_server.sessions import changes, reads
 from gradwire_server.sessions.session import Session
+from gradwire_server.sessions.tenant import Tenant
+from gradwire_server.sessions.terms import Terms
 
 
 @endpoint("POST", "/v1/evaluate")
-def evaluate(service: Service, body: m.EvaluateRequest) -> m.EvaluateReply:
+def evaluate(tenant: Tenant, body: m.EvaluateRequest) -> m.EvaluateReply:
     """Compute values or any derivative on a graph that comes with the call. Nothing is kept."""
-    return service.evaluate(body)
+    return reads.evaluate(body, tenant.team)
 
 
 @endpoint("POST", f"{SESSION}/forward", may_be_quick=True)
@@ -20,15 +21,15 @@ def forward(session: Session, body: m.ForwardRequest) -> m.ForwardReply:
 
 
 @endpoint("POST", f"{SESSION}/backward", may_be_quick=True)
-def backward(session: Session, body: m.BackwardRequest) -> m.BackwardReply:
+def backward(session: Session, terms: Terms, body: m.BackwardRequest) -> m.BackwardReply:
     """Compute a node's value and its gradients."""
-    return session.backward(body)
+    return session.backward(terms, body)
 
 
 @endpoint("POST", f"{SESSION}/step", may_be_quick=True)
-def step(session: Session, body: m.StepRequest) -> m.StepReply:
+def step(session: Session, terms: Terms, body: m.StepRequest) -> m.StepReply:
     """Take one step of the optimizer. If the loss or a gradient is not finite, nothing changes."""
-    return session.step(body)
+    return session.change(terms, changes.step, body)
 
 
 @endpoint("POST", f"{SESSION}/jvp", may_be_quick=True)

@@ -2,73 +2,97 @@
 
 import asyncio
 import functools
-import logging
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
 
-from gradwire_engine.core.errors import GradwireError, GraphError
+from gradwire_engine.core.errors import GraphError
 from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_json, encode_msgpack
 from gradwire_server.protocol.messages import ChannelRequest, Encoding
-from gradwire_server.protocol.problems import INTERNAL, Problem
-from gradwire_server.routes.dispatch import SMALL_BODY, Call, dispatch, no_route
+from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher, no_route
 from gradwire_server.routes.lingering import Lingering
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
-from gradwire_server.sessions.service import Service
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, File, Text
+from gradwire_server.routes.visits import Visit
+from gradwire_server.sessions.tenant import Tenant
 
 _LONGEST_KEPT_PATH = 256
+_MOST_AHEAD = 8
+_LEFT = "websocket.disconnect"
 
-logger = logging.getLogger("gradwire")
 
+class Conversation:
+    def __init__(self, dispatcher: Dispatcher, tenant: Tenant, visit: Visit, receive: Receive, send: Send) -> None:
+        self._dispatcher, self._tenant, self._visit = dispatcher, tenant, visit
+        self._receive, self._send = receive, send
+        self._ahead = deque[Message]()
+        """What arrived while a call was being watched."""
 
-async def converse(service: Service, lingering: Lingering, receive: Receive, send: Send) -> None:
-    await receive()
-    await send({"type": "websocket.accept"})
-    with suppress(OSError):  # which is how ASGI says that the caller has left
-        while (frame := await receive())["type"] == "websocket.receive":
-            lingering.received()
-            if frame.get("bytes") is None:
-                reply = await _answer(service, frame["text"].encode(), JSON)
-                await send({"type": "websocket.send", "text": reply.decode()})
+    async def hold(self) -> None:
+        lingering, visit = Lingering(self._tenant.grounds.settings.linger), self._visit
+        await self._receive()
+        await self._send({"type": "websocket.accept", "headers": [(b"x-request-id", visit.id)]})
+        with suppress(OSError):  # which is how ASGI says that the caller has left
+            while (frame := self._ahead.popleft() if self._ahead else await self._receive())["type"] != _LEFT:
+                lingering.received()
+                visit.begin()
+                if frame.get("bytes") is None:
+                    reply = await self._answer(frame["text"].encode(), JSON)
+                    await self._send({"type": "websocket.send", "text": reply.decode()})
+                else:
+                    await self._send({"type": "websocket.send", "bytes": await self._answer(frame["bytes"], MSGPACK)})
+                self._dispatcher.metrics.observe(visit.route, visit.status, visit.seconds)
+                if visit.code:  # a line for each success would be a third of a small call's work
+                    visit.log()
+                lingering.replied()
+
+    async def _gone(self) -> None:
+        while not self._ahead or self._ahead[-1]["type"] != _LEFT:
+            if len(self._ahead) >= _MOST_AHEAD:
+                await asyncio.Future()  # to read on would let a caller fill the memory
+            self._ahead.append(await self._receive())
+
+    async def _answer(self, frame: bytes, media_type: str) -> bytes:
+        identity: Any = None
+
+        def encoded(status: int, body: object, packed: bool = False) -> bytes:
+            message = {"id": identity, "status": status, "body": body.content if isinstance(body, Text) else body}
+            return encode_json(message, packed=packed) if media_type == JSON else encode_msgpack(message)
+
+        def success(reply: object, query: Encoding) -> bytes:
+            return encoded(call.endpoint.status, reply, query.tensors == "packed")
+
+        try:
+            if len(frame) <= SMALL_BODY:
+                message = decode(frame, media_type)
             else:
-                await send({"type": "websocket.send", "bytes": await _answer(service, frame["bytes"], MSGPACK)})
-            lingering.replied()
+                work = functools.partial(decode, frame, media_type)
+                message = await self._dispatcher.threads.run(work, self._tenant.name, "", self._gone)
+            if isinstance(message, dict) and isinstance(message.get("id"), (str, int, float)):
+                identity = message["id"]
+            call = self._call(ChannelRequest.read(message), len(frame), media_type)
+            return await self._dispatcher.answer(call, success)
+        except Exception as error:
+            problem = self._visit.refusal(error)
+        return encoded(problem.status, problem)
 
+    def _call(self, request: ChannelRequest, size: int, media_type: str) -> Call:
+        def body() -> object:
+            return {} if request.body is None else request.body
 
-async def _answer(service: Service, frame: bytes, media_type: str) -> bytes:
-    identity: Any = None
+        def content() -> bytes:
+            """As it would be over HTTP, so that a retry may come by either way."""
+            return b"" if request.body is None else (encode_json if media_type == JSON else encode_msgpack)(body())
 
-    def encoded(status: int, body: object, packed: bool = False) -> bytes:
-        message = {"id": identity, "status": status, "body": body.content if isinstance(body, Text) else body}
-        return encode_json(message, packed=packed) if media_type == JSON else encode_msgpack(message)
-
-    def success(reply: object, query: Encoding) -> bytes:
-        return encoded(call.endpoint.status, reply, query.tensors == "packed")
-
-    try:
-        message = (
-            decode(frame, media_type)
-            if len(frame) <= SMALL_BODY
-            else await asyncio.to_thread(decode, frame, media_type)
-        )
-        if isinstance(message, dict) and isinstance(message.get("id"), str | int | float):
-            identity = message["id"]
-        call = _routed(ChannelRequest.read(message), len(frame))
-        return await dispatch(service, call, success)
-    except GradwireError as error:
-        problem = Problem.of(error)
-    except Exception:
-        logger.exception("a call on the channel failed")
-        problem = INTERNAL
-    return encoded(problem.status, problem)
-
-
-def _routed(request: ChannelRequest, size: int) -> Call:
-    route = _route if len(request.path) > _LONGEST_KEPT_PATH else _kept_route
-    return Call(*route(request.method, request.path), lambda: {} if request.body is None else request.body, size)
+        route = _route if len(request.path) > _LONGEST_KEPT_PATH else _kept_route
+        endpoint, path, query = route(request.method, request.path)
+        self._visit.route, self._visit.status, self._visit.session = endpoint.name, endpoint.status, path.get("id")
+        given = request.headers
+        headers = {name.lower().encode(): str(value).encode() for name, value in given.items()} if given else {}
+        return Call(endpoint, path, query, self._tenant, headers, body, content, size, self._gone)
 
 
 def _route(method: str, target: str) -> tuple[Endpoint, Mapping[str, str], Mapping[str, str]]:
@@ -78,6 +102,8 @@ def _route(method: str, target: str) -> tuple[Endpoint, Mapping[str, str], Mappi
         if endpoint.method == method and (match := endpoint.pattern.match(path)):
             if Events in endpoint.replies:
                 raise GraphError("events come only over HTTP; on the channel, ask for the job with ?wait=")
+            if File in endpoint.replies:
+                raise GraphError("files come only over HTTP")
             return endpoint, match.groupdict(), dict(parse_qsl(query, True))
     raise no_route(method, path)
 

@@ -1,15 +1,21 @@
 """Runs an endpoint for any way in: on the event loop if it is known to be quick, else on a thread."""
 
-import asyncio
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from gradwire_engine.core.errors import GradwireError, LimitError, quote, suggestion
-from gradwire_engine.core.patience import Patience, TooSlow
+from gradwire_engine.core.allowance import Allowance, TooSlow
+from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, quote, suggestion
+from gradwire_engine.core.validation import read
+from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import NotFoundError, WrongMethodError
-from gradwire_server.routes.table import ENDPOINTS, Endpoint
+from gradwire_server.routes.metrics import Metrics
+from gradwire_server.routes.offloading import Threads
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, File
+from gradwire_server.sessions.receipts import Repeated
 from gradwire_server.sessions.service import Service
+from gradwire_server.sessions.tenant import Tenant
+from gradwire_server.sessions.terms import Terms
 
 R = TypeVar("R")
 
@@ -20,34 +26,77 @@ class Call(NamedTuple):
     endpoint: Endpoint
     path: Mapping[str, str]
     query: Mapping[str, str]
+    tenant: Tenant | None
+    headers: Mapping[bytes, bytes]
     body: Callable[[], object]
+    """Decoded, or a `File`."""
+    content: Callable[[], Bytes]
+    """The body's bytes."""
     size: int
+    gone: Callable[[], Awaitable[object]]
+    """Returns when the caller has left."""
+
+    def terms(self) -> Terms:
+        def request() -> Iterable[Bytes]:
+            options = sorted(item for item in self.query.items() if item[0] not in ("wait", "tensors"))
+            return repr(
+                [self.endpoint.method, self.endpoint.path, *self.path.values(), options]
+            ).encode(), self.content()
+
+        return Terms(self.headers.get(b"idempotency-key"), self.headers.get(b"if-match"), request)
 
 
-async def dispatch(service: Service, call: Call, encode: Callable[[object, Encoding], R]) -> R:
-    """Decoding and encoding run where the handler does, since a large tensor makes them slow too."""
-    endpoint = call.endpoint
-    query = endpoint.query.read(dict(call.query)) if call.query else endpoint.plain_query
+class Dispatcher:
+    def __init__(self, service: Service) -> None:
+        self._limits, self.threads = service.settings.limits, Threads(service.settings)
+        self.metrics = Metrics(service, self.threads)
 
-    def arguments() -> dict[str, object]:
-        return endpoint.arguments(service, call.path, query, call.body)
+    async def answer(self, call: Call, encode: Callable[[object, Encoding], R]) -> R:
+        """Decoding and encoding run where the handler does, since a large tensor makes them slow too."""
+        endpoint = call.endpoint
+        query = endpoint.query.read(call.query) if call.query else endpoint.plain_query
 
-    def answer() -> R:
-        return encode(endpoint.handler(**arguments()), query)
+        def arguments() -> dict[str, object]:
+            return {name: self._argument(name, call, query) for name in endpoint.needs}
 
-    try:
-        if endpoint.is_async:
-            given = arguments() if call.size <= SMALL_BODY else await asyncio.to_thread(arguments)
-            return encode(await endpoint.handler(**given), query)
-        if endpoint.may_be_quick and call.size <= SMALL_BODY:
+        def answered() -> R:
             try:
-                with Patience(hurried=True):
-                    return answer()
-            except TooSlow:
-                pass
-        return await asyncio.to_thread(answer)
-    except MemoryError:
-        raise LimitError("the server has too little memory for this call") from None
+                return encode(endpoint.handler(**arguments()), query)
+            except Repeated as repeated:
+                return encode(repeated.reply, query)
+
+        try:
+            if endpoint.is_async:
+                given = arguments() if call.size <= SMALL_BODY else await self._offload(call, arguments)
+                return encode(await endpoint.handler(**given), query)
+            if endpoint.may_be_quick and call.size <= SMALL_BODY:
+                try:
+                    with Allowance(self._limits, hurried=True):
+                        return answered()
+                except TooSlow:
+                    pass
+            return await self._offload(call, answered)
+        except MemoryError:
+            raise LimitError("the server has too little memory for this call") from None
+        except RecursionError:
+            raise GraphError("the request nests too deeply", code="too_deep") from None
+
+    def _offload(self, call: Call, work: Callable[[], R]) -> Awaitable[R]:
+        return self.threads.run(work, call.tenant.name if call.tenant else "", call.path.get("id", ""), call.gone)
+
+    def _argument(self, name: str, call: Call, query: Encoding) -> Any:
+        match name:
+            case "session":
+                assert call.tenant is not None
+                return call.tenant[call.path["id"]]
+            case "body":
+                assert call.endpoint.body is not None
+                return body if isinstance(body := call.body(), File) else read(call.endpoint.body, body)
+            case "terms":
+                return call.terms()
+            case "offload":
+                return lambda work: self._offload(call, work)
+        return {"tenant": call.tenant, "query": query, "metrics": self.metrics, **call.path}[name]
 
 
 def methods_of(path: str) -> list[str]:
@@ -57,7 +106,7 @@ def methods_of(path: str) -> list[str]:
 def no_route(method: str, path: str) -> GradwireError:
     if methods := methods_of(path):
         return WrongMethodError(f"{quote(path)} takes {', '.join(methods)}, got {quote(method)}")
-    session_id = [*path.split("/"), "", "", ""][3] or "{id}"
+    session_id = [*path.split("/"), "", "", ""][3][:128] or "{id}"
     paths = {endpoint.path.replace("{id}", session_id) for endpoint in ENDPOINTS}
     return NotFoundError(
         f"there is no route {quote(path)}{suggestion(path, paths) or '; see /docs'}", code="unknown_route"

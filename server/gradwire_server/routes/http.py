@@ -1,56 +1,71 @@
 """Endpoints over HTTP."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import functools
+from collections.abc import AsyncIterator
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.datastructures import QueryParams
+from starlette.types import Receive, Scope, Send
 
-from gradwire_engine.core.errors import GradwireError
-from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, decode, encode_json, is_msgpack, msgpack_pieces
-from gradwire_server.protocol.gathering import Gathering
+from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, encode_json, in_pieces, is_msgpack, msgpack_pieces
 from gradwire_server.protocol.messages import Encoding
-from gradwire_server.protocol.problems import INTERNAL, PROBLEM_JSON, Problem
-from gradwire_server.routes.dispatch import Call, dispatch, methods_of, no_route
-from gradwire_server.routes.table import Endpoint, Events, Text
-from gradwire_server.sessions.service import Service
+from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
+from gradwire_server.routes.bodies import Body
+from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher, methods_of, no_route
+from gradwire_server.routes.gate import Gate
+from gradwire_server.routes.table import Endpoint, Events, File, Text
+from gradwire_server.routes.visits import Visit
+from gradwire_server.settings import Settings
 
 
-def responder(endpoint: Endpoint, service: Service) -> Callable[[Request], Awaitable[Response]]:
-    async def respond(request: Request) -> Response:
-        body = await _body(request) if endpoint.body else b""
+class Responder:
+    def __init__(self, endpoint: Endpoint, gate: Gate, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._endpoint, self._gate, self._dispatcher, self._settings = endpoint, gate, dispatcher, settings
 
-        def message() -> object:
-            return decode(body, request.headers.get("content-type", JSON)) if body else {}
-
-        def response(reply: object, query: Encoding) -> Response:
-            if reply is None:
-                return Response(status_code=endpoint.status)
-            if isinstance(reply, Text):
-                return Response(reply.content, endpoint.status, media_type=reply.media_type)
-            if isinstance(reply, Events):
-                lines = (
-                    b"event: %s\ndata: %s\n\n" % (name.encode(), encode_json(data)) async for name, data in reply.stream
-                )
-                return StreamingResponse(lines, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
-            if is_msgpack(request.headers.get("accept", "")):
-                return _in_pieces(msgpack_pieces(reply), endpoint.status, MSGPACK)
-            return Response(encode_json(reply, packed=query.tensors == "packed"), endpoint.status, media_type=JSON)
-
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = Visit.of(scope)
         try:
-            return await dispatch(
-                service, Call(endpoint, request.path_params, request.query_params, message, len(body)), response
+            response = await self._response(scope, receive, visit)
+        except Exception as error:
+            response = refusal(visit.refusal(error))
+        await response(scope, receive, send)
+
+    async def _response(self, scope: Scope, receive: Receive, visit: Visit) -> Response:
+        endpoint, headers, path = self._endpoint, visit.headers, scope["path_params"]
+        visit.route = endpoint.name
+        tenant = None if endpoint.is_public else self._gate.tenant(headers)
+        visit.tenant, visit.session = tenant.name if tenant else None, path.get("id")
+        query = dict(QueryParams(scope["query_string"])) if scope["query_string"] else {}
+        with Body(headers, self._settings) as body:
+            if endpoint.body:
+                await body.receive(receive)
+            size = SMALL_BODY + 1 if body.is_packed else len(body.content)
+            message, gone = functools.partial(body.read, endpoint), functools.partial(_disconnection, receive)
+            call = Call(endpoint, path, query, tenant, headers, message, lambda: body.content, size, gone)
+            return await self._dispatcher.answer(call, functools.partial(self._encoded, headers.get(b"accept", b"")))
+
+    def _encoded(self, accepted: bytes, reply: object, query: Encoding) -> Response:
+        status = self._endpoint.status
+        if reply is None:
+            return Response(status_code=status)
+        if isinstance(reply, Text):
+            return Response(reply.content, status, media_type=reply.media_type)
+        if isinstance(reply, File):
+            return _in_pieces(in_pieces(reply.content), status, reply.media_type)
+        if isinstance(reply, Events):
+            lines = (
+                b"event: %s\ndata: %s\n\n" % (name.encode(), encode_json(data)) async for name, data in reply.stream
             )
-        except GradwireError as error:
-            return _refusal(Problem.of(error))
+            return StreamingResponse(lines, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+        if is_msgpack(accepted.decode("latin-1")):
+            return _in_pieces(msgpack_pieces(reply), status, MSGPACK)
+        return Response(encode_json(reply, packed=query.tensors == "packed"), status, media_type=JSON)
 
-    return respond
 
-
-async def _body(request: Request) -> Bytes:
-    gathering = Gathering(request.headers.get("content-length"))
-    async for piece in request.stream():
-        gathering.add(piece)
-    return gathering.body
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _in_pieces(pieces: list[Bytes], status: int, media_type: str) -> Response:
@@ -65,15 +80,14 @@ def _in_pieces(pieces: list[Bytes], status: int, media_type: str) -> Response:
 
 async def unrouted(request: Request, _: Exception) -> Response:
     path = request.scope["path"]
-    response = _refusal(Problem.of(no_route(request.method, path)))
+    response = refusal(Visit.of(request.scope).refusal(no_route(request.method, path)))
     if methods := methods_of(path):
         response.headers["Allow"] = ", ".join(methods)
     return response
 
 
-async def fault(request: Request, error: Exception) -> Response:
-    return _refusal(INTERNAL)
-
-
-def _refusal(problem: Problem) -> Response:
-    return Response(encode_json(problem), problem.status, media_type=PROBLEM_JSON)
+def refusal(problem: Problem) -> Response:
+    headers = {"Retry-After": str(problem.retry_after)} if problem.retry_after else {}
+    if problem.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return Response(encode_json(problem), problem.status, headers, PROBLEM_JSON)

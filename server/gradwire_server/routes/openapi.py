@@ -11,8 +11,15 @@ from pydantic import BaseModel
 from gradwire_server.protocol.codecs import JSON, MSGPACK
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 from gradwire_server.routes.schemas import Schema, node_schemas, reference, schema_of, tensor_schemas
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, File, Text
 
+_TERMS = [
+    {"name": name, "in": "header", "description": meaning, "schema": {"type": "string"}}
+    for name, meaning in (
+        ("Idempotency-Key", "A repeat of a recent success gets the first reply, and changes nothing."),
+        ("If-Match", "Make the change only if the session is at this version."),
+    )
+]
 _MEDIA_TYPES = {Text: "text/*", Events: "text/event-stream"}
 
 
@@ -35,18 +42,27 @@ def document() -> Schema:
         for reply in endpoint.replies:
             if reply in _MEDIA_TYPES:
                 success.setdefault("content", {})[_MEDIA_TYPES[reply]] = {"schema": {"type": "string"}}
+            elif reply is File:
+                success["content"] = _files(endpoint)
             elif issubclass(reply, BaseModel):
                 success.setdefault("content", {}).update(content(reply))
+        body = content(endpoint.body) | _files(endpoint) if endpoint.body else None
         paths[endpoint.path][endpoint.method.lower()] = {
-            "operationId": endpoint.handler.__name__,
+            "operationId": endpoint.name,
             "summary": inspect.getdoc(endpoint.handler),
             "tags": [endpoint.handler.__module__.rpartition(".")[2]],
             "parameters": _parameters(endpoint),
-            **({"requestBody": {"required": True, "content": content(endpoint.body)}} if endpoint.body else {}),
+            **({"requestBody": {"required": True, "content": body}} if body else {}),
+            **({"security": []} if endpoint.is_public else {}),
             "responses": {str(endpoint.status): success, "default": failure},
         }
     info = {"title": "gradwire", "version": version("gradwire"), "summary": "Automatic differentiation as a service"}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}}
+    components = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": components, "security": [{"key": []}, {}]}
+
+
+def _files(endpoint: Endpoint) -> Schema:
+    return {media_type: {"schema": {"type": "string", "format": "binary"}} for media_type in endpoint.files}
 
 
 def _parameters(endpoint: Endpoint) -> list[Schema]:
@@ -55,4 +71,5 @@ def _parameters(endpoint: Endpoint) -> list[Schema]:
     return [
         *({"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in in_path),
         *({"name": name, "in": "query", "schema": schema} for name, schema in in_query.items()),
+        *(_TERMS if "terms" in endpoint.needs else ()),
     ]

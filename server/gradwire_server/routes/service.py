@@ -3,16 +3,23 @@
 from gradwire_engine.core.operation import ALIASES
 from gradwire_engine.graph.catalogue import entries
 from gradwire_server.protocol import messages as m
-from gradwire_server.routes.table import endpoint
+from gradwire_server.routes.metrics import MEDIA_TYPE, Metrics
+from gradwire_server.routes.table import Text, endpoint
 
 
-@endpoint("GET", "/healthz")
+@endpoint("GET", "/healthz", is_public=True)
 async def health() -> m.Health:
     """200 once the server is ready to compute."""
     return m.Health()
 
 
-@endpoint("GET", "/v1/ops")
+@endpoint("GET", "/v1/ops", is_public=True)
 def list_ops() -> m.Catalogue:
     """Everything that a node's op can be."""
     return m.Catalogue(ops={entry.name: f"{entry.form}: {entry.description}" for entry in entries()}, aliases=ALIASES)
+
+
+@endpoint("GET", "/metrics")
+async def read_metrics(metrics: Metrics) -> Text:
+    """For Prometheus."""
+    return Text(metrics.text(), MEDIA_TYPE)

@@ -1,22 +1,51 @@
 """Sessions and what they hold."""
 
+from gradwire_engine.core.errors import GraphError
 from gradwire_engine.graph.export import as_dot, as_text
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.model import Model
+from gradwire_engine.model.snapshot import forked
 from gradwire_server.protocol import messages as m
-from gradwire_server.routes.table import SESSION, Text, endpoint
-from gradwire_server.sessions.service import Service
+from gradwire_server.protocol.codecs import SAFETENSORS
+from gradwire_server.routes.table import SESSION, File, Text, endpoint
+from gradwire_server.sessions import changes
+from gradwire_server.sessions.checkpoints import checkpoint_of, model_from
 from gradwire_server.sessions.session import Session
+from gradwire_server.sessions.tenant import Tenant
+from gradwire_server.sessions.terms import Terms
 
 
-@endpoint("POST", "/v1/sessions", 201)
-def create_session(service: Service, body: m.NewSession) -> m.SessionInfo:
-    """Open a session on a graph."""
-    return service.create(body).describe()
+@endpoint("POST", "/v1/sessions", 201, files=[SAFETENSORS])
+def create_session(tenant: Tenant, terms: Terms, body: m.NewSession | File, query: m.Restoring) -> m.SessionInfo:
+    """Open a session on a graph, or from a checkpoint."""
+    if isinstance(body, File):
+        return tenant.open(terms, query, lambda: model_from(body.content, tenant.team))
+    for name in query.model_fields_set & m.SessionOptions.model_fields.keys():
+        raise GraphError(f"{name} goes in the body, unless that is a checkpoint")
+    return tenant.open(terms, body, lambda: Model(Graph(body.nodes, body.dtype), body.seed, tenant.team))
+
+
+@endpoint("POST", f"{SESSION}/fork", 201)
+def fork_session(tenant: Tenant, id: str, terms: Terms, body: m.SessionOptions) -> m.SessionInfo:
+    """Open a copy of a session as it is now, without its jobs."""
+
+    def copy(model: Model) -> Model:
+        terms.check(tenant[id].keeper.version)
+        return forked(model)
+
+    return tenant.open(terms, body, lambda: tenant[id].keeper.read(copy))
+
+
+@endpoint("GET", f"{SESSION}/checkpoint", files=[SAFETENSORS])
+def read_checkpoint(session: Session) -> File:
+    """One safetensors file with the tensors, and all else that going on needs."""
+    return File(checkpoint_of(session.keeper.read(forked)), SAFETENSORS)
 
 
 @endpoint("GET", "/v1/sessions")
-def list_sessions(service: Service, query: m.Paging) -> m.SessionPage:
+def list_sessions(tenant: Tenant, query: m.Paging) -> m.SessionPage:
     """List the sessions, in the order of their ids."""
-    return service.page(query.after, query.limit)
+    return tenant.page(query.after, query.limit)
 
 
 @endpoint("GET", SESSION)
@@ -26,23 +55,23 @@ def describe_session(session: Session) -> m.SessionInfo:
 
 
 @endpoint("DELETE", SESSION, 204)
-def delete_session(service: Service, session: Session) -> None:
+def delete_session(tenant: Tenant, id: str, terms: Terms) -> None:
     """Delete a session, and cancel its job."""
-    service.delete(session)
+    tenant.delete(terms, id)
 
 
 @endpoint("POST", f"{SESSION}/nodes")
-def add_nodes(session: Session, body: m.NewNodes) -> m.SessionInfo:
+def add_nodes(session: Session, terms: Terms, body: m.NewNodes) -> m.SessionInfo:
     """Add nodes to the graph: all of them, or none."""
-    return session.extend(body.nodes)
+    return session.extend(terms, body.nodes)
 
 
 @endpoint("GET", f"{SESSION}/graph")
-def export_graph(session: Session, query: m.GraphFormat) -> m.NewSession | Text:
+def export_graph(session: Session, query: m.GraphFormat) -> m.SeededGraph | Text:
     """The graph as it was declared: in JSON that opens another session, in DOT, or as text."""
     if query.format == "dot":
-        return Text(as_dot(session.graph), "text/vnd.graphviz")
-    return Text(as_text(session.graph), "text/plain") if query.format == "text" else session.document()
+        return Text(as_dot(session.graph()), "text/vnd.graphviz")
+    return Text(as_text(session.graph()), "text/plain") if query.format == "text" else session.document()
 
 
 @endpoint("GET", f"{SESSION}/tensors")
@@ -52,15 +81,15 @@ def read_tensors(session: Session, query: m.Selection) -> m.Resident:
 
 
 @endpoint("PATCH", f"{SESSION}/tensors")
-def assign_tensors(session: Session, body: m.Assignment) -> m.Changed:
+def assign_tensors(session: Session, terms: Terms, body: m.Assignment) -> m.Changed:
     """Give inputs and parameters values that stay in the session."""
-    return session.assign(body.tensors)
+    return session.change(terms, changes.assign, body)
 
 
 @endpoint("POST", f"{SESSION}/grow")
-def grow_tables(session: Session, body: m.Growth) -> m.Changed:
+def grow_tables(session: Session, terms: Terms, body: m.Growth) -> m.Changed:
     """Add rows to tables. New rows come from `init`, and old ones keep their optimizer state."""
-    return session.grow(body.rows)
+    return session.change(terms, changes.grow, body)
 
 
 @endpoint("GET", f"{SESSION}/gradients")
@@ -70,12 +99,12 @@ def read_gradients(session: Session) -> m.Accumulated:
 
 
 @endpoint("DELETE", f"{SESSION}/gradients")
-def clear_gradients(session: Session) -> m.Changed:
+def clear_gradients(session: Session, terms: Terms) -> m.Changed:
     """Clear the gradients that have accumulated."""
-    return session.clear_accumulated()
+    return session.change(terms, changes.clear_accumulated, None)
 
 
 @endpoint("PUT", f"{SESSION}/optimizer")
-def set_optimizer(session: Session, body: m.OptimizerChoice) -> m.Changed:
+def set_optimizer(session: Session, terms: Terms, body: m.OptimizerChoice) -> m.Changed:
     """Set the optimizer. One of the same kind keeps its state."""
-    return session.set_optimizer(body.root)
+    return session.change(terms, changes.set_optimizer, body)

@@ -2,81 +2,131 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeAlias
+from typing import Protocol
 
-from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.core.patience import Patience
-from gradwire_engine.solvers.base import Solver
-from gradwire_server.protocol.messages import JobInfo
+from gradwire_engine.core.allowance import Allowance, current_allowance
+from gradwire_engine.core.errors import GradwireError, LimitError
+from gradwire_engine.model.model import Model
+from gradwire_engine.solvers.base import Bookmark, Solver
+from gradwire_engine.solvers.train import Training
+from gradwire_server.protocol.messages import JobInfo, JobRequest
 from gradwire_server.protocol.problems import INTERNAL, Problem
-from gradwire_server.sessions.recent import new_id
-
-Turn: TypeAlias = Callable[[], AbstractContextManager[int]]
 
 logger = logging.getLogger("gradwire")
 
+_SAVE_SECONDS = 2
+_SAVED_BYTES_A_SECOND = 8 << 20  # a disk takes thirty times that, so a large model spends 3% of its time on saves
+
+
+class Host(Protocol):
+    """What a job needs of its session."""
+
+    @property
+    def version(self) -> int: ...
+
+    def job_turn(self) -> AbstractContextManager[None]: ...
+
+    def save_progress(self, info: JobInfo, bookmark: Callable[[], Bookmark]) -> int:
+        """How many bytes that took."""
+
+    def end_job(self, info: JobInfo) -> JobInfo:
+        """As it is to be reported."""
+
+
+def solver_for(model: Model, request: JobRequest, bookmark: Bookmark | None = None) -> Solver:
+    if request.kind == "train":
+        return Training(model, request, bookmark)
+    from gradwire_engine.solvers import least_squares, minimize  # SciPy's solvers would add a third to start-up
+
+    if request.kind == "minimize":
+        return minimize.Minimization(model, request, bookmark)
+    return least_squares.Fitting(model, request, bookmark)
+
 
 class Job:
-    def __init__(self, kind: str, solver: Solver, turn: Turn, version: int) -> None:
-        """`turn` gives the right to change the session, and the version that the change will have."""
-        self._info = JobInfo(id=new_id(), kind=kind, status="running", progress=solver.progress(), version=version)
-        self._solver: Solver | None = solver
-        self._cancelled, self._patience = False, Patience()
+    """One that is never started stands for a job that has ended."""
+
+    def __init__(self, info: JobInfo) -> None:
+        self.id, self._info = info.id, info
+        self._run: tuple[Solver, Host] | None = None
+        self._allowance = Allowance(current_allowance().limits)
+        self._is_suspended = False
         self._listeners: set[Callable[[], object]] = set()
-        self._thread = threading.Thread(target=self._run, args=(solver, turn), name="gradwire-job", daemon=True)
+        self._over = threading.Event()
+        self._over.set()
 
     @property
     def info(self) -> JobInfo:
-        solver, info = self._solver, self._info
-        return info.model_copy(update={"progress": solver.progress()}) if solver else info
+        run, info = self._run, self._info
+        return info.model_copy(update={"progress": run[0].progress(), "version": run[1].version}) if run else info
 
     @property
-    def is_running(self) -> bool:
-        return self._info.status == "running"
+    def is_over(self) -> bool:
+        """Whether it has ended, or has been suspended."""
+        return self._over.is_set()
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, solver: Solver, host: Host) -> None:
+        self._run = solver, host
+        self._over.clear()
+        threading.Thread(target=self._work, args=(solver, host), name="gradwire-job", daemon=True).start()
 
-    def cancel(self) -> None:
-        """Stop after the current slice, and wait for that. The steps that were made are kept."""
-        self._cancelled = True
-        self._patience.pause(True)
-        self._thread.join()
+    def stop(self, *, to_resume: bool = False) -> None:
+        """The step that it is in is dropped, and those before are kept."""
+        if not self._allowance.is_stopped:
+            self._is_suspended = to_resume
+            self._allowance.stop()
+
+    def join(self) -> None:
+        self._over.wait()
 
     @contextmanager
     def on_end(self, listener: Callable[[], object]) -> Iterator[None]:
         """Call `listener`, from any thread, if the job is over or ends within the block."""
         self._listeners.add(listener)
         try:
-            if not self.is_running:
+            if self.is_over:
                 listener()
             yield
         finally:
             self._listeners.discard(listener)
 
-    def _run(self, solver: Solver, turn: Turn) -> None:
-        @contextmanager
-        def counted_turn() -> Iterator[None]:
-            with turn() as version:
-                self._report(version=version)
-                yield
-
-        ending: dict[str, object] = {"status": "failed"}
+    def _work(self, solver: Solver, host: Host) -> None:
         try:
-            with self._patience:
-                result, finished = solver.run(counted_turn, lambda: self._cancelled)
-            ending = {"status": "done" if finished else "cancelled", "result": result}
-        except GradwireError as failure:
-            ending["error"] = Problem.of(failure)
-        except Exception:
-            logger.exception("job %s failed", self._info.id)
-            ending["error"] = INTERNAL
-        self._report(progress=solver.progress(), **ending)
-        self._solver = None  # and its data with it
-        for listener in list(self._listeners):
-            listener()
+            with self._allowance:
+                ending = self._solved(solver, host)
+            if self._is_suspended and ending["status"] == "cancelled":
+                host.save_progress(info := self.info, solver.bookmark)
+            else:
+                info = host.end_job(self.info.model_copy(update=ending))
+            self._info = info
+            logger.info("job %s", "suspended" if info.status == "running" else info.status, extra={"job": self.id})
+        finally:
+            self._run = None  # and the solver's data with it
+            self._over.set()
+            for listener in list(self._listeners):
+                listener()
 
-    def _report(self, **changes: object) -> None:
-        self._info = self._info.model_copy(update=changes)
+    def _solved(self, solver: Solver, host: Host) -> dict[str, object]:
+        due = time.monotonic() + _SAVE_SECONDS
+
+        def save_if_due() -> None:
+            nonlocal due
+            if time.monotonic() > due:
+                size = host.save_progress(self.info, solver.bookmark)
+                due = time.monotonic() + max(_SAVE_SECONDS, size / _SAVED_BYTES_A_SECOND)
+
+        try:
+            result, finished = solver.run(host.job_turn, save_if_due)
+        except GradwireError as error:
+            problem = Problem.of(error)
+        except MemoryError:
+            problem = Problem.of(LimitError("the server has too little memory for this job"))
+        except Exception:
+            logger.exception("a job met a fault", extra={"job": self.id})
+            problem = INTERNAL
+        else:
+            return {"status": "done" if finished else "cancelled", "result": result}
+        return {"status": "failed", "error": problem}

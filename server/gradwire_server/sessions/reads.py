@@ -5,8 +5,10 @@ from typing import Any
 
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.validation import Record, Report
+from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.finite_differences import worst_errors
 from gradwire_engine.model.model import Model
+from gradwire_engine.runtime.team import Team
 from gradwire_server.protocol import messages as m
 
 
@@ -53,7 +55,7 @@ def check(model: Model, request: m.CheckRequest) -> m.CheckReply:
     return m.CheckReply(ok=ok, errors=errors)
 
 
-BY_NAME: dict[str, tuple[type[Record], Callable[[Model, Any], Report]]] = {
+_BY_NAME: dict[str, tuple[type[Record], Callable[[Model, Any], Report]]] = {
     "forward": (m.ValuesRequest, forward),
     "backward": (m.GradientRequest, backward),
     "jvp": (m.DirectionalRequest, jvp),
@@ -62,3 +64,16 @@ BY_NAME: dict[str, tuple[type[Record], Callable[[Model, Any], Report]]] = {
     "hessian": (m.MatrixRequest, hessian),
     "check": (m.CheckRequest, check),
 }
+
+
+def evaluate(request: m.EvaluateRequest, team: Team) -> m.EvaluateReply:
+    fields = {key: value for key, value in request if key in request.model_fields_set and value is not None}
+    fields = {key: value for key, value in fields.items() if key not in ("nodes", "dtype", "derivative")}
+    if not (
+        request.derivative or request.of or (request.outputs and fields.keys() <= m.ValuesRequest.model_fields.keys())
+    ):
+        raise GraphError("give 'of', the node to differentiate, or only 'outputs', the nodes to compute")
+    kind, call = _BY_NAME[request.derivative or ("backward" if request.of else "forward")]
+    checked = kind.read(fields)
+    reply = call(Model(Graph(request.nodes, request.dtype), request.seed or 0, team), checked)
+    return m.EvaluateReply.model_construct(reply)  # type: ignore[arg-type]

@@ -1,60 +1,98 @@
-"""All of a server's sessions, and the calls that need none."""
+"""All of a server's tenants, and the upkeep of their sessions."""
 
-import heapq
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 
-from gradwire_engine.core.errors import GraphError, quote
-from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Model
+from gradwire_engine.core.allowance import Allowance, TooSlow
+from gradwire_engine.core.budget import BUDGET
+from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.runtime.team import Team
-from gradwire_server.protocol import messages as m
-from gradwire_server.protocol.problems import ConflictError, NotFoundError
-from gradwire_server.sessions import reads
-from gradwire_server.sessions.recent import new_id
+from gradwire_engine.runtime.workspace import drop_idle_workspaces
+from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.session import Session
+from gradwire_server.sessions.tenant import Tenant
+from gradwire_server.sessions.terms import Terms
+from gradwire_server.settings import KEYLESS_TENANT, Settings
+from gradwire_server.store.database import Store
+from gradwire_server.store.folder import Folder
+
+logger = logging.getLogger("gradwire")
+
+_ROUND_SECONDS = 1
 
 
 class Service:
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        self._sessions: dict[str, Session] = {}
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._is_draining = settings, threading.Event()
+        BUDGET.total = settings.max_memory or BUDGET.total
+        self.store = Store(Folder(settings.data, sync=settings.sync)) if settings.data else None
+        team, stored = Team(settings.threads), self.store.listings if self.store else []
+        self.tenants = {
+            name: Tenant(
+                Grounds(name, settings, team, self.store, self._is_draining),
+                [listing for listing in stored if listing.tenant == name],
+            )
+            for name in set(settings.tenants_by_key.values()) or [KEYLESS_TENANT]
+        }
+        for name in {listing.tenant for listing in stored} - self.tenants.keys():
+            logger.warning("the store has sessions of a tenant with no key; they are kept", extra={"tenant": name})
+        self._threads = [
+            threading.Thread(target=work, name="gradwire-upkeep", daemon=True) for work in (self._resume, self._tend)
+        ]
 
-    def evaluate(self, request: m.EvaluateRequest) -> m.EvaluateReply:
-        fields = {key: value for key, value in request if key in request.model_fields_set and value is not None}
-        fields = {key: value for key, value in fields.items() if key not in ("nodes", "dtype", "derivative")}
-        if not (
-            request.derivative
-            or request.of
-            or (request.outputs and fields.keys() <= m.ValuesRequest.model_fields.keys())
-        ):
-            raise GraphError("give 'of', the node to differentiate, or only 'outputs', the nodes to compute")
-        kind, call = reads.BY_NAME[request.derivative or ("backward" if request.of else "forward")]
-        checked = kind.read(fields)
-        reply = call(Model(Graph(request.nodes, request.dtype), request.seed or 0, self._team), checked)
-        return m.EvaluateReply.model_construct(reply)  # type: ignore[arg-type]
+    def sessions(self) -> Iterator[tuple[Tenant, Session]]:
+        return ((tenant, session) for tenant in self.tenants.values() for session in tenant.sessions())
 
-    def create(self, request: m.NewSession) -> Session:
-        session = Session(request.id or new_id(), Model(Graph(request.nodes, request.dtype), request.seed, self._team))
-        if self._sessions.setdefault(session.id, session) is not session:
-            raise ConflictError(f"there is a session {quote(session.id)} already", code="session_exists")
-        return session
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
 
-    def __getitem__(self, session_id: str) -> Session:
-        try:
-            return self._sessions[session_id]
-        except KeyError:
-            raise NotFoundError(f"there is no session {quote(session_id)}", code="unknown_session") from None
-
-    def page(self, after: str, limit: int) -> m.SessionPage:
-        """Sessions in the order of their ids."""
-        sessions = self._sessions.copy()
-        ids = heapq.nsmallest(limit + 1, (key for key in sessions if key > after))
-        following = ids[limit - 1] if len(ids) > limit else None
-        return m.SessionPage(sessions=[sessions[key].summary() for key in ids[:limit]], next=following)
-
-    def delete(self, session: Session) -> None:
-        self._sessions.pop(session.id, None)
-        session.close()
+    def drain(self) -> None:
+        """Suspend every job, now and from now on, so that callers who wait for one get their replies."""
+        self._is_draining.set()
+        for _, session in self.sessions():
+            session.keeper.stop_job(to_resume=True)
 
     def close(self) -> None:
-        for session in list(self._sessions.values()):
-            self.delete(session)
+        self.drain()
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join()
+        for _, session in self.sessions():
+            if job := session.keeper.stop_job(to_resume=True):
+                job.join()
+        if self.store:
+            self.store.close()
+
+    def _resume(self) -> None:
+        """Loading a session starts its unfinished job."""
+        for _, session in self.sessions():
+            if session.keeper.listing.job and not self._is_draining.is_set():
+                try:
+                    with Allowance(self.settings.limits):
+                        session.graph()
+                except GradwireError as error:
+                    logger.error("a job waits for its session's next use: %s", error, extra={"session": session.id})
+
+    def _tend(self) -> None:
+        while not self._is_draining.wait(_ROUND_SECONDS):
+            if is_short := BUDGET.was_short():
+                drop_idle_workspaces()
+            for tenant, session in self.sessions():
+                # In a hurry, so that a session which is in use is passed by.
+                with suppress(TooSlow, GradwireError), Allowance(hurried=True):
+                    self._tend_session(tenant, session, _ROUND_SECONDS if is_short else self.settings.idle_seconds)
+            if self.store:
+                self.store.flush()
+
+    def _tend_session(self, tenant: Tenant, session: Session, most_idle: float) -> None:
+        keeper = session.keeper
+        idle, ttl = time.monotonic() - keeper.used, keeper.listing.ttl
+        session.tapes.expire()
+        if ttl and idle > ttl and not keeper.listing.job:
+            tenant.remove(session, Terms())
+            logger.info("a session expired", extra={"tenant": tenant.name, "session": session.id})
+        elif idle > most_idle and keeper.is_in_memory:
+            keeper.unload()

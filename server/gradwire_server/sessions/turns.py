@@ -3,9 +3,10 @@
 import threading
 from collections import deque
 
-from gradwire_engine.core.patience import ENDLESS, Patience, current_patience, take_time
+from gradwire_engine.core.allowance import ENDLESS, Allowance, current_allowance, take_time
 
 _CHANGING = -1
+_LOOK_SECONDS = 0.1  # at whether a caller who waits has been told to stop
 
 
 class Turns:
@@ -14,7 +15,7 @@ class Turns:
         self._condition = threading.Condition(self._lock)
         self._queue: deque[object] = deque()
         self._readers = 0
-        self._changer: Patience = ENDLESS
+        self._changer: Allowance = ENDLESS
         self.reading, self.changing = _Turn(self, shared=True), _Turn(self, shared=False)
 
     def take(self, shared: bool) -> None:
@@ -24,7 +25,7 @@ class Turns:
             if shared:
                 self._readers += 1
             else:
-                self._readers, self._changer = _CHANGING, current_patience()
+                self._readers, self._changer = _CHANGING, current_allowance()
                 self._ask_for_pause()
 
     def give_back(self, shared: bool) -> None:
@@ -44,10 +45,13 @@ class Turns:
         take_time()
         self._queue.append(ticket := object())
         self._ask_for_pause()
-        while self._queue[0] is not ticket or self._is_taken(shared):
-            self._condition.wait()
-        self._queue.popleft()
-        self._condition.notify_all()
+        try:
+            while self._queue[0] is not ticket or self._is_taken(shared):
+                take_time()
+                self._condition.wait(_LOOK_SECONDS)
+        finally:
+            self._queue.remove(ticket)
+            self._condition.notify_all()
 
 
 class _Turn:

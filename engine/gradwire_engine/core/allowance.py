@@ -1,0 +1,104 @@
+"""What the work on this thread may take, in time and in size. All that is slow or large looks here first."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, Self
+
+from gradwire_engine.core.errors import LimitError
+
+MAX_NESTING = 200  # deeper, and the formula parser would meet Python's own limit
+_PRIMITIVES_A_NODE = 20
+_builders = threading.BoundedSemaphore(4)
+
+
+class Limits(NamedTuple):
+    tensor_bytes: int = 8 << 30
+    """For one tensor, and for all that one call plans."""
+    model_bytes: int = 16 << 30
+    nodes: int = 250_000
+    nesting: int = MAX_NESTING
+
+
+_USUAL = Limits()
+
+
+class TooSlow(Exception):
+    """Nothing has happened; make the call again where it may take its time."""
+
+
+class Stopped(Exception):
+    """The work was told to stop, and the call or step that was under way has changed nothing."""
+
+
+class Allowance:
+    """In force within its block. A `hurried` caller must not block, and gives up before anything slow or any change."""
+
+    def __init__(self, limits: Limits = _USUAL, *, hurried: bool = False) -> None:
+        self.limits, self.hurried, self._primitives = limits, hurried, 0
+        self._signals = _Signals()
+        self.stop_at = ctypes.addressof(self._signals)
+        """The address of a word that the runner watches, and other threads set."""
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+    @property
+    def pause_at(self) -> int:
+        return self.stop_at + 8
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self._signals[0])
+
+    def stop(self) -> None:
+        self._signals[0] = 1
+
+    def pause(self, asked: bool) -> None:
+        """While this is asked, a run of many passes ends after the one that it is in."""
+        self._signals[1] = asked
+
+    def check(self) -> None:
+        if self.is_stopped:
+            raise Stopped
+
+    def count_primitives(self, count: int) -> None:
+        """A few nodes can stand for very many, as nested derivatives do."""
+        self.check()
+        self._primitives += count
+        if self is not ENDLESS and self._primitives > (most := max(self.limits.nodes * _PRIMITIVES_A_NODE, 10**5)):
+            raise LimitError(f"the graph expands to more than {most:,} operations", code="too_many_nodes")
+
+
+_Signals = ctypes.c_int64 * 2
+
+ENDLESS = Allowance()
+"""Never signalled."""
+_current = ContextVar("allowance", default=ENDLESS)
+current_allowance = _current.get
+
+
+def take_time() -> None:
+    """Call before compiling, waiting, or computing for longer than a switch of threads would take."""
+    allowance = _current.get()
+    if allowance.hurried:
+        raise TooSlow
+    allowance.check()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """For long work in Python. Few threads do it at once, so that the others still get the interpreter promptly."""
+    take_time()
+    while not _builders.acquire(timeout=0.05):
+        take_time()
+    try:
+        yield
+    finally:
+        _builders.release()

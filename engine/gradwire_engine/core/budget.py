@@ -1,0 +1,81 @@
+"""This process's large blocks of memory, counted, so that it refuses work before the system would kill it."""
+
+import os
+import threading
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from gradwire_engine.core.errors import BusyError, LimitError
+
+LARGE = 1 << 18
+
+
+def in_units(size: float) -> str:
+    scale, unit = next(((scale, unit) for scale, unit in ((30, "GiB"), (20, "MiB")) if size >= 2**scale), (10, "KiB"))
+    return f"{size / 2**scale:,.1f} {unit}".replace(".0 ", " ")
+
+
+def usable_memory() -> int:
+    """The machine's, within a container's limit."""
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # no such file, or "max" for no limit
+        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.total = usable_memory() * 3 // 4
+        self._taken, self._lock = 0, threading.Lock()
+        self._has_refused = False
+        self.returned = deque[int]()
+        """The collector may run a finalizer on a thread that holds the lock, so returns are counted later."""
+
+    @property
+    def taken(self) -> int:
+        return self.take(0)
+
+    def was_short(self) -> bool:
+        """Whether it is nearly used up, or has refused anyone since this was last asked."""
+        refused, self._has_refused = self._has_refused, False
+        return refused or self.taken > self.total * 0.8
+
+    def take(self, size: int) -> int:
+        if size > self.total:
+            raise LimitError(f"this needs {in_units(size)} of memory, and the server has {in_units(self.total)}")
+        with self._lock:
+            while self.returned:
+                self._taken -= self.returned.pop()
+            if size and self._taken + size > self.total:
+                self._has_refused = True
+                raise BusyError(f"this needs {in_units(size)} of memory, which other work holds", code="no_memory")
+            self._taken += size
+            return self._taken
+
+
+BUDGET = _Budget()
+
+
+class Claim:
+    """A part of the budget, held until its block ends or it is dropped."""
+
+    _size = 0
+
+    def __init__(self, size: int) -> None:
+        self._returned = BUDGET.returned
+        if size >= LARGE:
+            BUDGET.take(size)
+            self._size = size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.__del__()
+
+    def __del__(self) -> None:
+        if self._size:
+            self._returned.append(self._size)
+            self._size = 0

@@ -1,0 +1,55 @@
+"""Which of a model's arrays, or which of their rows, have changed since it was last saved."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import Array
+
+
+class Change(NamedTuple):
+    name: str
+    array: Array | None
+    """None if it is gone."""
+    rows: Array | None = None
+    """None if any part of it may differ."""
+
+
+class Ledger:
+    """An array that was replaced is another object. One that is written in place must be reported."""
+
+    def __init__(self, saved: Mapping[str, Array]) -> None:
+        self._saved = dict(saved)
+        self._written: dict[str, Array | None] = {}
+
+    def writing(self, name: str, before: Array | None, array: Array, flags: Array | None) -> None:
+        """`array` is `before`, or a copy that takes its place. With `flags`, only the rows that get one change."""
+        if before is not None and self._saved.get(name) is before:
+            self._saved[name] = array
+        self._written[name] = flags
+
+    def changes(self, arrays: Mapping[str, Array]) -> Iterator[Change]:
+        rows: dict[int, Array] = {}  # a table and its optimizer's memory share their flags
+        for name, array in arrays.items():
+            if self._saved.get(name) is not array:
+                yield Change(name, array)
+            elif (flags := self._written.get(name)) is not None:
+                if id(flags) not in rows:
+                    rows[id(flags)] = np.flatnonzero(flags)
+                yield Change(name, array, rows[id(flags)])
+            elif name in self._written:
+                yield Change(name, array)
+        for name in self._saved.keys() - arrays.keys():
+            yield Change(name, None)
+
+    def settle(self, changes: list[Change]) -> None:
+        """These, which were all of them, are saved."""
+        for name, array, rows in changes:
+            if array is None:
+                del self._saved[name]
+            else:
+                self._saved[name] = array
+            if (flags := self._written.get(name)) is not None:
+                flags[slice(None) if rows is None else rows] = False
+        self._written.clear()

@@ -1,0 +1,123 @@
+"""All that a model is, as plain data and named arrays. Stored sessions and checkpoints are made of this.
+
+A tensor has its own name. The other arrays' names are under `gradwire/`, which no node's can be.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field
+
+from gradwire_engine.core.arrays import SparseGradient, read_array
+from gradwire_engine.core.dtypes import Array, FloatType
+from gradwire_engine.core.errors import GraphError, quote
+from gradwire_engine.core.leaves import Constant, Parameter
+from gradwire_engine.core.memory import frozen
+from gradwire_engine.core.sizes import shapes_differ
+from gradwire_engine.core.validation import Record
+from gradwire_engine.graph.declarations import Declaration, with_values
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.calls import Seed
+from gradwire_engine.model.gradients import read_gradient
+from gradwire_engine.model.model import Model
+from gradwire_engine.model.slots import FACTOR, STATE, Slot
+from gradwire_engine.nn.optimizers import AnyOptimizer
+from gradwire_engine.runtime.team import Team
+
+Counter: TypeAlias = Annotated[int, Field(ge=0, lt=2**53)]
+
+_DECLARED, _ACCUMULATED = "gradwire/declared/", "gradwire/accumulated/"
+
+
+class Head(Record):
+    dtype: FloatType
+    seed: Seed
+    steps: Counter
+    accumulations: Counter
+    schedule_start: Counter
+    optimizer: AnyOptimizer | None = None
+
+
+def head_of(model: Model) -> dict[str, object]:
+    descent = model.descent
+    return {
+        "dtype": model.graph.dtype,
+        "seed": model.seed,
+        "steps": descent.steps,
+        "accumulations": descent.accumulations,
+        "schedule_start": descent.schedule_start,
+        "optimizer": descent.optimizer,
+    }
+
+
+def nodes_of(part: Sequence[Declaration]) -> list[Any]:
+    """A value is `true` here, and among the arrays."""
+    return with_values([declaration.fields for declaration in part], lambda _: True)
+
+
+def arrays_of(model: Model) -> dict[str, Array]:
+    """The model's own, which later steps write unless they are frozen."""
+    arrays = dict(model.tensors)
+    for name, value in model.graph.values.items():
+        # A parameter's is apart from the start, so that a table's first step need not save it.
+        if value is not arrays[name] or isinstance(model.graph[name].node.op, Parameter):
+            arrays[_DECLARED + name] = value
+    for slot, array in model.descent.state.items():
+        arrays[slot.array_name] = array
+    for name, gradient in model.descent.accumulated.items():
+        if isinstance(gradient, SparseGradient):
+            arrays[f"{_ACCUMULATED}{name}/rows"], gradient = gradient.rows, gradient.values
+        arrays[_ACCUMULATED + name] = gradient
+    return arrays
+
+
+def restored(head: Head, parts: Sequence[Any], arrays: Mapping[str, Array], team: Team | None) -> Model:
+    """Everything is checked, since it may come from a caller's file. Frozen arrays are shared, and others copied."""
+    graph = _graph(head.dtype, parts, arrays)
+    tensors = {}
+    for name, leaf in graph.leaves.items():
+        if name in graph.values and (_DECLARED + name not in arrays or isinstance(leaf.node.op, Constant)):
+            tensors[name] = graph.values[name]
+        elif name in arrays or name in graph.values or isinstance(leaf.node.op, Parameter):
+            tensors[name] = _fitting(arrays, name, leaf.shape, leaf.dtype)
+    model = Model(graph, head.seed, team, tensors=tensors)
+    if head.optimizer:
+        model.set_optimizer(head.optimizer)
+    descent = model.descent
+    descent.steps, descent.accumulations = head.steps, head.accumulations
+    descent.schedule_start = min(head.schedule_start, head.steps)
+    for key in arrays:
+        if key.startswith(STATE):
+            name, _, part = key.removeprefix(STATE).partition("/")
+            slot = Slot("state", name, part)
+            is_count = slot == FACTOR or (name in graph.leaves and part == "step")
+            shape, dtype = ((), "float64") if is_count else (graph[name].shape, graph[name].dtype)
+            descent.state[slot] = _fitting(arrays, key, shape, dtype)
+    for name in graph.trainable:
+        if (values := arrays.get(_ACCUMULATED + name)) is not None:
+            rows = arrays.get(f"{_ACCUMULATED}{name}/rows")
+            given = values if rows is None else {"shape": graph[name].shape, "rows": rows, "values": values}
+            descent.accumulated[name] = read_gradient(graph, name, given)
+    model.check_size()
+    return model
+
+
+def _graph(dtype: FloatType, parts: Sequence[Any], arrays: Mapping[str, Array]) -> Graph:
+    try:
+        first, *later = (with_values(part, lambda name: arrays.get(_DECLARED + name, arrays[name])) for part in parts)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise GraphError("the graph's nodes, or the values of its leaves, are not all there") from None
+    return Graph(first, dtype, later=later)
+
+
+def _fitting(arrays: Mapping[str, Array], name: str, shape: Any, dtype: Any) -> Array:
+    if name not in arrays or arrays[name].dtype != dtype or shapes_differ(shape, arrays[name].shape):
+        raise GraphError(f"the tensor {quote(name)} is missing, or is not {dtype} of shape {list(shape)}")
+    return read_array(arrays[name], dtype)
+
+
+def forked(model: Model) -> Model:
+    """A copy that shares the graph, and each array until one of the two writes it."""
+    copy = Model(model.graph, model.seed, model.team, tensors={name: frozen(x) for name, x in model.tensors.items()})
+    copy.descent = model.descent.forked()
+    return copy

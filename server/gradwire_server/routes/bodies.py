@@ -1,0 +1,105 @@
+"""A request's body, within the limits on its size and on memory."""
+
+import asyncio
+import zlib
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+from starlette.types import Receive
+
+from gradwire_engine.core.budget import LARGE, Claim, in_units
+from gradwire_engine.core.errors import LimitError, quote
+from gradwire_server.protocol.codecs import JSON, Bytes, decode, is_msgpack
+from gradwire_server.protocol.gathering import Gathering
+from gradwire_server.protocol.problems import CallerLeftError, UnreadableError
+from gradwire_server.routes.table import Endpoint, File
+from gradwire_server.settings import Settings
+
+_STEP = 4 << 20
+_PACKED_STEP = 16 << 10  # gzip unpacks to at most a thousand times its size
+_COPIES = 3  # the body, what is decoded from it, and the library's own buffer
+_JSON_BYTES = {",": 56, "[": 96, "{": 256}  # in memory, for each of these in the text
+
+
+class Body:
+    """It holds its claims on memory until its block ends."""
+
+    def __init__(self, headers: Mapping[bytes, bytes], settings: Settings) -> None:
+        self._headers, self._settings = headers, settings
+        self._claims: list[Claim] = []
+        self._claimed = 0
+        self.content: Bytes = b""
+        self.is_packed = headers.get(b"content-encoding", b"identity").lower() != b"identity"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._claims.clear()
+        self.content = b""
+
+    async def receive(self, receive: Receive) -> None:
+        length = self._headers.get(b"content-length")
+        self._check(int(length or 0))
+        self.content, more = await _piece(receive)
+        if more:
+            gathering = Gathering(length.decode() if length else None)
+            gathering.add(self.content)
+            try:
+                async with asyncio.timeout(self._settings.max_call_seconds):
+                    while more:
+                        piece, more = await _piece(receive)
+                        self._make_room(gathering.size + len(piece))
+                        gathering.add(piece)
+            except TimeoutError:
+                raise LimitError("the body took longer to arrive than a call may", code="too_slow") from None
+            self.content = gathering.body
+        self._check(len(self.content))
+
+    def read(self, endpoint: Endpoint) -> object:
+        """Slow if it is large or packed."""
+        if self.is_packed:
+            self.content, self.is_packed = self._unpacked(), False
+        media_type = self._headers.get(b"content-type", b"").decode("latin-1") or JSON
+        if endpoint.files and (bare := media_type.partition(";")[0].strip().lower()) in endpoint.files:
+            return File(self.content, bare)
+        if len(self.content) > LARGE and not is_msgpack(media_type):
+            text = np.frombuffer(self.content, np.uint8)
+            counts = ((size, np.count_nonzero(text == ord(mark))) for mark, size in _JSON_BYTES.items())
+            self._claims.append(Claim(sum(size * int(count) for size, count in counts)))
+        return decode(self.content, media_type) if self.content else {}
+
+    def _unpacked(self) -> Bytes:
+        if (coding := self._headers[b"content-encoding"].decode("latin-1").lower()) not in ("gzip", "x-gzip"):
+            raise UnreadableError(f"the body's encoding is {quote(coding)}, and only gzip is known")
+        inflater, gathering = zlib.decompressobj(wbits=31), Gathering(None)
+        try:
+            for start in range(0, len(self.content), _PACKED_STEP):
+                piece = inflater.decompress(self.content[start : start + _PACKED_STEP])
+                self._make_room(gathering.size + len(piece))
+                gathering.add(piece)
+        except zlib.error as error:
+            raise UnreadableError(f"the body is not gzip: {error}") from None
+        if not inflater.eof or inflater.unused_data:
+            raise UnreadableError("the body is not one whole gzip stream")
+        return gathering.body
+
+    def _make_room(self, size: int) -> None:
+        self._check(size)
+        while size > self._claimed + _STEP:
+            self._claims.append(Claim(_COPIES * _STEP))
+            self._claimed += _STEP
+
+    def _check(self, size: int) -> None:
+        if size > (most := self._settings.max_body):
+            raise LimitError(
+                f"the body has more than {in_units(most)}, which is the limit; send tensors packed, or one by one"
+            )
+
+
+async def _piece(receive: Receive) -> tuple[bytes, bool]:
+    """And whether more follow."""
+    if (message := await receive())["type"] != "http.request":
+        raise CallerLeftError("the caller left before the body had arrived")
+    return message["body"], message["more_body"]

@@ -1,0 +1,82 @@
+"""Work that may block goes to threads, of which no tenant or session can have all, and stops when it is not wanted."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+from gradwire_engine.core.allowance import Allowance, Stopped
+from gradwire_engine.core.errors import BusyError, LimitError
+from gradwire_server.protocol.problems import CallerLeftError, QuotaError
+from gradwire_server.settings import Settings
+
+R = TypeVar("R")
+
+_UNWATCHED_SECONDS = 0.05  # most calls end sooner, and are spared a watch on their connection
+
+
+class Offload(Protocol):
+    """`Threads.run` for one call."""
+
+    async def __call__(self, work: Callable[[], R], /) -> R: ...
+
+
+class Threads:
+    def __init__(self, settings: Settings) -> None:
+        self._limits, self._seconds, self._most = settings.limits, settings.max_call_seconds, settings.max_calls
+        self._tenants_share = self._most // 2 if len(set(settings.tenants_by_key.values())) > 1 else self._most
+        self._pool = ThreadPoolExecutor(self._most, "gradwire-call")
+        self._counts = Counter[tuple[str, ...]]()
+
+    @property
+    def calls(self) -> int:
+        return self._counts[()]
+
+    async def run(self, work: Callable[[], R], tenant: str, session: str, gone: Callable[[], Awaitable[object]]) -> R:
+        """`gone` returns when the caller has left."""
+        allowance, loop = Allowance(self._limits), asyncio.get_running_loop()
+        watches: list[asyncio.Future[Any]] = []
+
+        def allowed() -> R:
+            with allowance:
+                return work()
+
+        def watch() -> None:
+            watches.append(asyncio.ensure_future(gone()))
+            watches[0].add_done_callback(lambda _: allowance.stop())
+
+        with self._admitted(tenant, session):
+            timers = loop.call_later(_UNWATCHED_SECONDS, watch), loop.call_later(self._seconds, allowance.stop)
+            try:
+                return await loop.run_in_executor(self._pool, allowed)
+            except Stopped:
+                if watches and watches[0].done():
+                    raise CallerLeftError("the caller left, so the call was stopped") from None
+                detail = f"the call was stopped after {self._seconds:g} s, which is the limit; a job may take longer"
+                raise LimitError(detail, code="too_slow") from None
+            finally:
+                allowance.stop()  # in case this task was cancelled
+                for timer in timers:
+                    timer.cancel()
+                for task in watches:
+                    task.cancel()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    @contextmanager
+    def _admitted(self, tenant: str, session: str) -> Iterator[None]:
+        if session and self._counts[tenant, session] >= self._most // 4:
+            raise QuotaError(f"{self._most // 4} calls are under way on this session, which is the limit")
+        if self.calls >= self._most:
+            raise BusyError(f"{self._most} calls are under way on the server, which is the limit")
+        if self._counts[tenant,] >= self._tenants_share:
+            raise QuotaError(f"{self._tenants_share} of your calls are under way, which is the limit")
+        shares = Counter([(), (tenant,), (tenant, session)])
+        self._counts.update(shares)
+        try:
+            yield
+        finally:
+            self._counts -= shares

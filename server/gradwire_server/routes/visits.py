@@ -1,0 +1,61 @@
+"""A request, or a connection to the channel, from its arrival to its line in the log."""
+
+import logging
+import re
+import time
+from collections.abc import Mapping
+
+from starlette.types import Scope
+
+from gradwire_engine.core.errors import GradwireError
+from gradwire_server.protocol.problems import INTERNAL, Problem
+from gradwire_server.sessions.ids import new_id
+
+logger = logging.getLogger("gradwire")
+
+_USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
+_KEY = "gradwire.visit"
+
+
+class Visit:
+    def __init__(self, scope: Scope) -> None:
+        scope[_KEY] = self
+        self.headers: Mapping[bytes, bytes] = dict(scope["headers"])
+        offered = self.headers.get(b"x-request-id", b"")
+        self.id = offered if _USABLE_ID.fullmatch(offered) else new_id().encode()
+        self.tenant: str | None = None
+        self.begin()
+
+    @staticmethod
+    def of(scope: Scope) -> "Visit":
+        visit: Visit = scope[_KEY]
+        return visit
+
+    def begin(self) -> None:
+        """Again for each call on the channel."""
+        self._start = time.perf_counter()
+        self.route, self.status = "other", 0
+        self.session: str | None = None
+        self.code: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    def refusal(self, error: Exception) -> Problem:
+        if not isinstance(error, GradwireError):
+            logger.error("a request met a fault", exc_info=error, extra={"request": self.id.decode()})
+        problem = Problem.of(error) if isinstance(error, GradwireError) else INTERNAL
+        self.status, self.code = problem.status, problem.code
+        return problem
+
+    def log(self) -> None:
+        """No header, query or body is logged, since a careless caller may put a key in any."""
+        if logger.isEnabledFor(level := logging.WARNING if self.status >= 500 else logging.INFO):
+            fields = {
+                "request": self.id.decode(),
+                "tenant": self.tenant,
+                "session": self.session and self.session[:128],
+            }
+            fields |= {"route": self.route, "code": self.code}
+            logger.log(level, "request", extra={**fields, "status": self.status, "ms": round(self.seconds * 1e3, 2)})

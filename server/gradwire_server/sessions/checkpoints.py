@@ -1,0 +1,51 @@
+"""A model as one safetensors file. What is not an array is JSON, under the key `gradwire` of the file's metadata."""
+
+from typing import Any, Literal
+
+import orjson
+import safetensors.numpy
+
+from gradwire_engine.core.allowance import take_time
+from gradwire_engine.core.budget import Claim
+from gradwire_engine.core.memory import frozen
+from gradwire_engine.core.validation import Record
+from gradwire_engine.model import snapshot
+from gradwire_engine.model.model import Model
+from gradwire_engine.runtime.team import Team
+from gradwire_server.protocol.codecs import JSON, Bytes, decode, encode_json
+from gradwire_server.protocol.problems import UnreadableError
+
+_KEY = "gradwire"
+_ESCAPED = {"__metadata__": "gradwire/tensor/__metadata__"}  # a node's name that safetensors keeps for itself
+_UNESCAPED = {escaped: name for name, escaped in _ESCAPED.items()}
+
+
+class _Description(Record):
+    format: Literal[1]
+    head: snapshot.Head
+    graph: list[list[Any]]
+
+
+def checkpoint_of(model: Model) -> bytes:
+    take_time()
+    arrays = {_ESCAPED.get(name, name): array for name, array in snapshot.arrays_of(model).items()}
+    graph = list(map(snapshot.nodes_of, model.graph.parts))
+    description = encode_json({"format": 1, "head": snapshot.head_of(model), "graph": graph}).decode()
+    with Claim(2 * sum(array.nbytes for array in arrays.values())):
+        return safetensors.numpy.save(arrays, {_KEY: description})
+
+
+def model_from(content: Bytes, team: Team) -> Model:
+    try:
+        arrays = safetensors.numpy.load(bytes(content))
+    except safetensors.SafetensorError as error:
+        raise UnreadableError(f"the body is not a whole safetensors file: {error}") from None
+    except (KeyError, TypeError, ValueError) as error:
+        raise UnreadableError(f"the file holds a tensor of a type or a shape that no session has: {error}") from None
+    # The library, which has checked the header, gives the metadata only of a file on disk.
+    header = orjson.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    if (text := (header.get("__metadata__") or {}).get(_KEY)) is None:
+        raise UnreadableError("the file holds tensors but no graph, so it is not a checkpoint", code="no_checkpoint")
+    description = _Description.read(decode(text.encode(), JSON))
+    named = {_UNESCAPED.get(name, name): frozen(array) for name, array in arrays.items()}
+    return snapshot.restored(description.head, description.graph, named, team)

@@ -1,0 +1,20 @@
+"""Plain data on a shelf, as arrays of MessagePack's bytes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.model.ledger import Change
+from gradwire_server.protocol.codecs import decode_arrays, encode_msgpack
+
+
+def filed(name: str, document: object) -> Change:
+    """None removes it."""
+    return Change(name, None if document is None else np.frombuffer(encode_msgpack(document), np.uint8))
+
+
+def documents_under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """By the rest of their names."""
+    return {name.removeprefix(prefix): decode_arrays(x.data) for name, x in arrays.items() if name.startswith(prefix)}

@@ -1,0 +1,27 @@
+"""What all of a tenant's sessions stand on."""
+
+import threading
+from dataclasses import dataclass, field
+
+from gradwire_engine.runtime.team import Team
+from gradwire_server.protocol.problems import QuotaError
+from gradwire_server.settings import Settings
+from gradwire_server.store.database import Store
+
+
+@dataclass
+class Grounds:
+    tenant: str
+    settings: Settings
+    team: Team
+    store: Store | None
+    is_draining: threading.Event
+    jobs: set[str] = field(default_factory=set)
+    """The ids of those that are running."""
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def admit_job(self, job: str) -> None:
+        with self._lock:
+            if len(self.jobs) >= self.settings.max_jobs:
+                raise QuotaError(f"{len(self.jobs)} of your jobs are running, which is the limit", code="too_many_jobs")
+            self.jobs.add(job)

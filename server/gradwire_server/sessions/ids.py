@@ -1,0 +1,7 @@
+"""Names for sessions, jobs, tapes and requests."""
+
+import secrets
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)

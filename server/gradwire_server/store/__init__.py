@@ -1,0 +1,1 @@
+"""Durability: named arrays for each session, in a database."""

@@ -1,0 +1,158 @@
+"""Transactions on the tables. One thread writes at a time, and any number read."""
+
+import logging
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, TypeAlias
+
+from sqlalchemy import ClauseElement, Row, Table, bindparam, select
+from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.exc import DBAPIError
+
+from gradwire_engine.core.allowance import current_allowance, take_time
+from gradwire_server.protocol.problems import StorageError
+from gradwire_server.store.folder import LOG_BYTES, Folder
+from gradwire_server.store.migrations import prepare
+from gradwire_server.store.schema import Listing, pieces, sessions
+
+Verb: TypeAlias = Literal["put_listing", "drop_listing", "put_piece", "drop_pieces_from", "drop_all_pieces"]
+
+logger = logging.getLogger("gradwire")
+
+_PAGE = 4096
+_ERRORS = (sqlite3.Error, DBAPIError)
+
+
+def _upsert(table: Table) -> ClauseElement:
+    statement = insert(table)
+    others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    return statement.on_conflict_do_update(index_elements=table.primary_key.columns, set_=others)
+
+
+def _matching(table: Table, *names: str) -> list[Any]:
+    return [table.c[name] == bindparam(name) for name in names]
+
+
+_STATEMENTS: dict[Verb, ClauseElement] = {
+    "put_listing": _upsert(sessions),
+    "drop_listing": sessions.delete().where(*_matching(sessions, "tenant", "id")),
+    "put_piece": _upsert(pieces),
+    "drop_pieces_from": pieces.delete().where(
+        *_matching(pieces, "tenant", "session", "name"), pieces.c.number >= bindparam("number")
+    ),
+    "drop_all_pieces": pieces.delete().where(*_matching(pieces, "tenant", "session")),
+}
+
+
+def _explained(error: BaseException) -> StorageError:
+    cause = error.orig if isinstance(error, DBAPIError) else error
+    name = getattr(cause, "sqlite_errorname", "")
+    logger.error("the store failed: %s", cause)
+    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return StorageError(f"the server's store is damaged: {cause}", code="damaged")
+    if name == "SQLITE_FULL":
+        return StorageError("the server's disk is full, so nothing was changed", code="disk_full")
+    return StorageError(f"the server could not use its store, so nothing was changed: {cause}; is its disk full?")
+
+
+class Transaction:
+    """Statements go straight to the driver, since SQLAlchemy's own path would double what a small step pays."""
+
+    def __init__(self, cursor: sqlite3.Cursor, statements: Mapping[Verb, str]) -> None:
+        self._cursor, self._statements = cursor, statements
+        self.size = 0
+        self.afterwards: list[Callable[[], object]] = []
+        """Called once it is committed."""
+
+    def run(self, verb: Verb, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            self._cursor.executemany(self._statements[verb], rows)
+            self.size += _PAGE + sum(len(row.get("data", "")) for row in rows)
+
+
+class Store:
+    def __init__(self, folder: Folder) -> None:
+        self.folder, engine = folder, folder.engine
+        try:
+            with engine.begin() as connection:
+                prepare(connection)
+                self.listings = [Listing(*row) for row in connection.execute(sessions.select())]
+                """As they were when the store was opened."""
+        except BaseException as error:
+            folder.close()
+            raise _explained(error) if isinstance(error, _ERRORS) else error from None
+        self._statements = {verb: str(statement.compile(engine)) for verb, statement in _STATEMENTS.items()}
+        self._writer = engine.raw_connection()
+        self._cursor: Any = self._writer.cursor()
+        self._lock, self._unflushed = threading.RLock(), 0
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """For a caller in a hurry: a small transaction within the block will wait for neither a lock nor the disk."""
+        if self.folder.sync or self._unflushed > LOG_BYTES or not self._lock.acquire(blocking=False):
+            take_time()
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        with self._lock:
+            transaction = Transaction(self._cursor, self._statements)
+            try:
+                self._cursor.execute("BEGIN IMMEDIATE")
+                yield transaction
+                self._writer.commit()
+            except BaseException as error:
+                self._writer.rollback()
+                raise _explained(error) if isinstance(error, _ERRORS) else error from None
+            for call in transaction.afterwards:
+                call()
+            self._unflushed += transaction.size
+            if self._unflushed > LOG_BYTES and not current_allowance().hurried:
+                self.flush()
+
+    def pieces_of(self, tenant: str, session: str) -> Iterator[Row[Any]]:
+        query = select(*pieces.c["name", "number", "label", "checksum", "data"]).where(
+            pieces.c.tenant == tenant, pieces.c.session == session
+        )
+        try:
+            with self.folder.engine.connect() as connection:
+                yield from connection.execute(query.order_by(pieces.c.name, pieces.c.number))
+        except (*_ERRORS, TypeError) as error:  # damage can give a column another type
+            raise _explained(error) from None
+
+    def flush(self) -> None:
+        """Put all that is committed where a power cut cannot take it."""
+        with self._upkeep():
+            if self._unflushed:
+                self._unflushed = 0
+                self.folder.checkpoint(self._cursor)
+
+    def shrink(self) -> None:
+        """Give back the space of what was deleted, in steps between which others may write."""
+        more = True
+        while more:
+            more = False
+            with self._upkeep():
+                more = self.folder.shrink(self._cursor)
+
+    def close(self) -> None:
+        with self._lock:
+            self.flush()
+            self._cursor.close()
+            self._writer.close()
+            self.folder.close()
+
+    @contextmanager
+    def _upkeep(self) -> Iterator[None]:
+        """What is committed stays so if this fails."""
+        try:
+            with self._lock:
+                yield
+        except sqlite3.Error as error:
+            logger.error("the store's upkeep failed: %s", error)

@@ -1,0 +1,72 @@
+"""A data folder: its lock, its SQLite file, and that file's upkeep."""
+
+import fcntl
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, create_engine, event
+
+from gradwire_server.protocol.problems import StorageError
+
+FILE = "gradwire.sqlite"
+LOG_BYTES = 8 << 20
+"""How much is written between checkpoints."""
+
+
+class Folder:
+    """A commit is in the write-ahead log, and so survives the process. A checkpoint puts the log on the disk."""
+
+    def __init__(self, path: Path, *, sync: bool) -> None:
+        self.path, self.sync = path, sync
+        try:
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            self._lock = (path / "lock").open("a")
+        except OSError as error:
+            raise StorageError(f"cannot use {path} as the data folder: {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which ends with the process, however that ends
+        except BlockingIOError:
+            self._lock.close()
+            raise StorageError(f"another server is using the data folder {path}") from None
+        self.engine = create_engine(
+            URL.create("sqlite", database=str(path / FILE)),
+            paramstyle="named",
+            max_overflow=-1,
+            hide_parameters=True,
+            connect_args={"check_same_thread": False, "isolation_level": None},
+        )
+        event.listen(self.engine, "connect", self._configure)
+        event.listen(self.engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.path.glob(f"{FILE}*"))
+
+    def checkpoint(self, cursor: sqlite3.Cursor, kept_bytes: int = LOG_BYTES) -> None:
+        cursor.execute(f"PRAGMA journal_size_limit = {kept_bytes}")
+        cursor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        # The next write restarts the log, which waits for the disk. This one spares a caller that.
+        cursor.execute("PRAGMA user_version = 0")
+
+    def shrink(self, cursor: sqlite3.Cursor) -> bool:
+        """Give some free pages back to the file system, and say whether more are left."""
+        cursor.executescript("PRAGMA incremental_vacuum(2000)")
+        self.checkpoint(cursor, kept_bytes=1 << 18)  # a full disk must still have room to log a deletion
+        return bool(cursor.execute("PRAGMA freelist_count").fetchone()[0])
+
+    def close(self) -> None:
+        self.engine.dispose()
+        self._lock.close()
+
+    def _configure(self, connection: sqlite3.Connection, _: Any) -> None:
+        if not connection.execute("PRAGMA page_count").fetchone()[0]:
+            connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        connection.executescript(f"""
+            PRAGMA journal_mode = WAL;
+            PRAGMA synchronous = {"FULL" if self.sync else "NORMAL"};
+            PRAGMA fullfsync = ON;
+            PRAGMA wal_autocheckpoint = 0;
+            PRAGMA secure_delete = OFF;
+            PRAGMA cell_size_check = ON;
+        """)

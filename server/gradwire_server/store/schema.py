@@ -1,0 +1,50 @@
+"""The tables. A change to them, or to what their pieces hold, needs a new FORMAT and a migration."""
+
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, MetaData, String, Table
+
+from gradwire_engine.core.dtypes import FloatType
+
+FORMAT = "1"
+
+metadata = MetaData()
+
+format_version = Table("alembic_version", metadata, Column("version_num", String(32), primary_key=True))
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("id", String, primary_key=True),
+    Column("version", BigInteger, nullable=False),
+    Column("steps", BigInteger, nullable=False),
+    Column("dtype", String, nullable=False),
+    Column("ttl", Double),
+    Column("job", String),
+)
+
+pieces = Table(
+    "pieces",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("session", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("label", LargeBinary, nullable=False),
+    Column("checksum", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
+
+class Listing(NamedTuple):
+    """A row of `sessions`: what is known of a session without loading it."""
+
+    tenant: str
+    id: str
+    version: int
+    steps: int
+    dtype: FloatType
+    ttl: float | None
+    job: str | None
+    """The one that is running."""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 import secrets
 import threading
 import time
@@ -25,7 +26,7 @@ from gradwire_server.protocol.codecs import (
     msgpack_pieces,
 )
 from gradwire_server.protocol.gathering import Gathering
-from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
+from gradwire_server.protocol.problems import PROBLEM_JSON, AccessError, Problem
 
 _CONNECT_SECONDS = 10
 _CALLS_BEFORE_CHANNEL = 8
@@ -63,6 +64,8 @@ class _Request(NamedTuple):
 class Transport:
     def __init__(self, url: str, options: Options, *, blocking: bool) -> None:
         self.url, self._retry_for = url if "://" in url else f"http://{url}", options.retry_for
+        if options.api_key and not re.fullmatch(r"\s*[!-~]+\s*", options.api_key):  # httpx's own error would quote it
+            raise AccessError("a key is printable ASCII with no spaces", code="wrong_key")
         key = {"Authorization": f"Bearer {options.api_key.strip()}"} if options.api_key else {}
         self._channels = Channels(self.url, key, is_blocking=blocking, timeout=options.timeout, private=options.private)
         self._calls, self._has_answered = itertools.count(), False
@@ -102,7 +105,7 @@ class Transport:
         """Every attempt has the same key, so a change is made once however often it arrives."""
         if request.method != "GET":
             request.headers["Idempotency-Key"] = secrets.token_urlsafe(16)
-        pauses = self._pauses()
+        pauses, start, may_have_arrived = self._pauses(), time.monotonic(), False
         while True:
             if self._http.is_closed:
                 raise TransportError("this client is closed")
@@ -110,6 +113,7 @@ class Transport:
                 frame = await self._on_channel(request) if on_channel else None
                 return await self._over_http(request) if frame is None else _opened(frame)
             except (_Passing, BusyError) as error:
+                may_have_arrived |= not isinstance(error, BusyError) or error.code == "stopping"
                 on_channel, (pause, left) = False, next(pauses)
                 pause += error.retry_after if isinstance(error, BusyError) else 0
                 if pause > left or not self._has_answered:  # a wrong address should fail at once
@@ -118,6 +122,8 @@ class Transport:
                 time.sleep(pause)
             else:
                 await asyncio.sleep(pause)
+            if may_have_arrived:
+                request.headers["Retry-Age"] = f"{time.monotonic() - start:.3f}"
 
     def _pauses(self) -> Iterator[tuple[float, float]]:
         """Each with the time that is left, counted from the first failure."""
@@ -173,15 +179,9 @@ class Transport:
         return reply, gathering.body
 
     def _no_answer(self, error: Exception) -> TransportError:
-        is_final = isinstance(
-            error, TimeoutError | httpx.ReadTimeout | httpx.LocalProtocolError | httpx.UnsupportedProtocol
-        )
-        reason = (
-            "the request is malformed" if isinstance(error, httpx.LocalProtocolError) else str(error)
-        )  # it may quote the key
-        return (TransportError if is_final else _Passing)(
-            f"no answer from {self.url}: {reason or type(error).__name__}"
-        )
+        is_final = isinstance(error, TimeoutError | httpx.ReadTimeout | httpx.UnsupportedProtocol)
+        kind = TransportError if is_final else _Passing
+        return kind(f"no answer from {self.url}: {str(error) or type(error).__name__}")
 
     async def close(self) -> None:
         await self._channels.close()

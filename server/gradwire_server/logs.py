@@ -21,6 +21,7 @@ class _Json(logging.Formatter):
 def log_to_stdout(level: str) -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_Json())
-    for name in ("gradwire", "uvicorn"):
+    # Below warnings, uvicorn logs a WebSocket's query, where a caller may have put a key.
+    for name, least in (("gradwire", level), ("uvicorn", "error" if level == "error" else "warning")):
         logging.getLogger(name).addHandler(handler)
-        logging.getLogger(name).setLevel(level.upper())
+        logging.getLogger(name).setLevel(least.upper())

@@ -1,5 +1,6 @@
 """Runs the application under uvicorn: in the foreground, or on a thread of the caller's process."""
 
+import logging
 import signal
 import socket
 import sys
@@ -15,6 +16,8 @@ from gradwire_server.app import Application
 from gradwire_server.logs import log_to_stdout
 from gradwire_server.sessions.service import Service
 from gradwire_server.settings import Settings
+
+logger = logging.getLogger("gradwire")
 
 _LARGEST_FRAME = 16 << 20
 
@@ -36,7 +39,13 @@ class _Server(uvicorn.Server):
         }
         super().__init__(uvicorn.Config(Application(self.service), settings.host, settings.port, **options))
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in (listener for server in self.servers for listener in server.sockets):
+            logger.info("listening", extra=dict(zip(("host", "port"), listener.getsockname(), strict=False)))
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("stopping")
         self.service.drain()
         await super().shutdown(sockets)
 

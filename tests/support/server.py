@@ -105,7 +105,7 @@ def serving(data=None, **settings):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 30
     while not (result := condition()):
         assert time.monotonic() < deadline, "it did not come to pass"
         time.sleep(0.02)

@@ -42,9 +42,10 @@ class _Budget:
         refused, self._has_refused = self._has_refused, False
         return refused or self.taken > self.total * 0.8
 
-    def take(self, size: int) -> int:
-        if size > self.total:
-            raise LimitError(f"this needs {in_units(size)} of memory, and the server has {in_units(self.total)}")
+    def take(self, size: int, besides: int = 0) -> int:
+        """`besides` is what the same work has taken already."""
+        if (whole := size + besides) > self.total:
+            raise LimitError(f"this needs {in_units(whole)} of memory, and the server has {in_units(self.total)}")
         with self._lock:
             while self.returned:
                 self._taken -= self.returned.pop()
@@ -61,13 +62,11 @@ BUDGET = _Budget()
 class Claim:
     """A part of the budget, held until its block ends or it is dropped."""
 
-    _size = 0
+    _size = _uncounted = 0
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int = 0) -> None:
         self._returned = BUDGET.returned
-        if size >= LARGE:
-            BUDGET.take(size)
-            self._size = size
+        self.add(size)
 
     def __enter__(self) -> Self:
         return self
@@ -79,3 +78,9 @@ class Claim:
         if self._size:
             self._returned.append(self._size)
             self._size = 0
+
+    def add(self, size: int) -> None:
+        self._uncounted += size
+        if self._uncounted >= LARGE:
+            BUDGET.take(self._uncounted, self._size)
+            self._size, self._uncounted = self._size + self._uncounted, 0

@@ -64,3 +64,8 @@ def address(array: Array) -> int:
 def check_bytes(size: int, what: str) -> None:
     if size > (most := current_allowance().limits.tensor_bytes):
         raise LimitError(f"{what} needs {in_units(size)}, and the limit is {in_units(most)}")
+
+
+def check_model_bytes(size: int) -> None:
+    if size > (most := current_allowance().limits.model_bytes):
+        raise LimitError(f"the session would hold {in_units(size)}, and the limit is {in_units(most)}")

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gradwire_engine.core.arrays import SparseGradient
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.memory import frozen
-from gradwire_engine.model.gradients import Gradient, added
+from gradwire_engine.model.gradients import Gradient, added, padded
 from gradwire_engine.model.initial import with_rows
 from gradwire_engine.model.slots import POSITION, RATE, Slot
 from gradwire_engine.model.stepping import Rule
@@ -86,11 +85,7 @@ class Descent:
     def grow(self, rows: Mapping[str, int]) -> None:
         """New rows start with no memory and no gradient."""
         state = {slot: with_rows(x, rows[slot.name]) for slot, x in self.state.items() if slot.name in rows and x.ndim}
-        gradients = {name: _longer(g, rows[name]) for name, g in self.accumulated.items() if name in rows}
+        gradients = {
+            name: padded(g, (rows[name], *g.shape[1:])) for name, g in self.accumulated.items() if name in rows
+        }
         self.state, self.accumulated = self.state | state, self.accumulated | gradients
-
-
-def _longer(gradient: Gradient, rows: int) -> Gradient:
-    if isinstance(gradient, SparseGradient):
-        return gradient.model_copy(update={"shape": (rows, *gradient.shape[1:])})
-    return with_rows(gradient, rows)

@@ -12,6 +12,7 @@ from gradwire_engine.core.leaves import is_sparse
 from gradwire_engine.core.sizes import mismatch, show, whole
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import read_leaves
+from gradwire_engine.model.initial import with_rows
 
 Gradient: TypeAlias = Array | SparseGradient
 
@@ -31,6 +32,15 @@ def added(a: Gradient, b: Gradient) -> Gradient:
         return in_order(max(a.shape, b.shape), np.concatenate([a.rows, b.rows]), np.concatenate([a.values, b.values]))
     with np.errstate(all="ignore"):
         return np.asarray(np.add(a, b))
+
+
+def padded(gradient: Gradient, shape: tuple[int, ...]) -> Gradient:
+    """For a table that has grown to this shape."""
+    if gradient.shape == shape:
+        return gradient
+    if isinstance(gradient, SparseGradient):
+        return gradient.model_copy(update={"shape": shape})
+    return with_rows(gradient, shape[0])
 
 
 def read_gradient(graph: Graph, name: str, value: object) -> Gradient:

@@ -10,13 +10,12 @@ import numpy as np
 
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.program import Port, Program
-from gradwire_engine.core.allowance import current_allowance, take_time
+from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.arrays import SparseGradient, read_array
-from gradwire_engine.core.budget import in_units
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, LimitError, blaming
-from gradwire_engine.core.leaves import Parameter
-from gradwire_engine.core.memory import copied, frozen, zeros
+from gradwire_engine.core.errors import GraphError, blaming
+from gradwire_engine.core.leaves import Parameter, is_sparse
+from gradwire_engine.core.memory import check_model_bytes, copied, frozen, zeros
 from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model import initial
@@ -25,7 +24,7 @@ from gradwire_engine.model.cache import needs_for, program_for
 from gradwire_engine.model.calls import CallSettings
 from gradwire_engine.model.derivatives import Hessian, Hvp, Jacobian, Jvp, tangent_slot
 from gradwire_engine.model.descent import Descent
-from gradwire_engine.model.gradients import in_order, read_gradient
+from gradwire_engine.model.gradients import in_order, padded, read_gradient
 from gradwire_engine.model.ledger import Ledger
 from gradwire_engine.model.queries import Backward, Forward
 from gradwire_engine.model.slots import COTANGENT, KEY, Slot
@@ -67,7 +66,7 @@ class Model:
         self.descent = Descent()
         self.tensors = tensors or {}
         if tensors is None:
-            self.check_size(initial.first_bytes(graph))
+            self.check_growth(initial.first_bytes(graph))
             self.tensors = initial.first_values(graph, seed)
         self.ledger: Ledger | None = None
         """Is told of every write in place."""
@@ -83,20 +82,20 @@ class Model:
         gradients = (g.values if isinstance(g, SparseGradient) else g for g in self.descent.accumulated.values())
         return sum(array.nbytes for array in (*self.tensors.values(), *self.descent.state.values(), *gradients))
 
-    def check_size(self, growth: int = 0) -> None:
-        if (size := self.size + growth) > (most := current_allowance().limits.model_bytes):
-            raise LimitError(f"the session would hold {in_units(size)}, and the limit is {in_units(most)}")
+    def check_growth(self, growth: int) -> None:
+        if growth > 0:
+            check_model_bytes(self.size + growth)
 
     def extend(self, nodes: Sequence[object]) -> None:
         graph = self.graph.extended(nodes)
-        self.check_size(initial.first_bytes(graph, known=self.graph.leaves))
+        self.check_growth(initial.first_bytes(graph, known=self.graph.leaves))
         self.tensors |= initial.first_values(graph, self.seed, known=self.graph.leaves)
         self.graph, self._recent = graph, {}
 
     def assign(self, values: Mapping[str, object]) -> None:
         arrays = read_leaves(self.graph, values)
         replaced = (self.tensors[name] for name in arrays if name in self.tensors)
-        self.check_size(sum(x.nbytes for x in arrays.values()) - sum(x.nbytes for x in replaced))
+        self.check_growth(sum(x.nbytes for x in arrays.values()) - sum(x.nbytes for x in replaced))
         self.tensors |= arrays
         self._recent = {}
 
@@ -104,7 +103,7 @@ class Model:
         graph = self.graph
         held = [*self.tensors.items(), *((slot.name, x) for slot, x in self.descent.state.items())]
         growing = ((rows[name] - len(x), x) for name, x in held if name in rows and x.ndim)
-        self.check_size(sum(more * math.prod(x.shape[1:]) * x.itemsize for more, x in growing))
+        self.check_growth(sum(more * math.prod(x.shape[1:]) * x.itemsize for more, x in growing))
         tables = {
             name: initial.grown(graph, name, self.tensors.get(name), count, self.seed) for name, count in rows.items()
         }
@@ -175,9 +174,11 @@ class Model:
         context: Context,
         accumulate: bool = False,
     ) -> Answer:
+        dtype, wrt, extras = self.graph[of].dtype, self.variables(wrt), {}
         if accumulate:
             take_time()
-        dtype, wrt, extras = self.graph[of].dtype, self.variables(wrt), {}
+            new = set(wrt).intersection(self.graph.trainable) - self.descent.accumulated.keys()
+            self.check_growth(sum(self.tensors[name].nbytes for name in new if not is_sparse(self.graph[name])))
         if cotangent is not None:
             with blaming(of):
                 extras[COTANGENT] = read_array(cotangent, dtype)
@@ -190,7 +191,9 @@ class Model:
             found[name] = in_order(self.tensors[name].shape, rows, found[name])
         if accumulate:
             names = filter(answer["gradients"].__contains__, self.graph.trainable)
-            self.descent.accumulate({name: found[name] for name in names})
+            self.descent.accumulate(
+                {name: padded(found[name], self.tensors[name].shape) for name in names}
+            )  # a tape may predate `grow`
         return {"values": answer["values"], "gradients": {name: found[name] for name in wrt}}
 
     def directional(
@@ -322,7 +325,7 @@ class Model:
         if array is None or not array.flags.writeable:
             take_time()
             if array is None:
-                self.check_size(port.size)
+                self.check_growth(port.size)
             home[key] = array = zeros(port.shape, port.dtype) if array is None else copied(array)
         if self.ledger:
             by_rows = port.shape and Slot("touched", slot.name) in program.inputs

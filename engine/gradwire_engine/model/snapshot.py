@@ -4,6 +4,7 @@ A tensor has its own name. The other arrays' names are under `gradwire/`, which 
 """
 
 from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field
@@ -12,7 +13,7 @@ from gradwire_engine.core.arrays import SparseGradient, read_array
 from gradwire_engine.core.dtypes import Array, FloatType
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_engine.core.leaves import Constant, Parameter
-from gradwire_engine.core.memory import frozen
+from gradwire_engine.core.memory import check_model_bytes, frozen
 from gradwire_engine.core.sizes import shapes_differ
 from gradwire_engine.core.validation import Record
 from gradwire_engine.graph.declarations import Declaration, with_values
@@ -25,6 +26,9 @@ from gradwire_engine.nn.optimizers import AnyOptimizer
 from gradwire_engine.runtime.team import Team
 
 Counter: TypeAlias = Annotated[int, Field(ge=0, lt=2**53)]
+
+RELEASE = version("gradwire")
+"""Is stored with a snapshot, so that a later release can read its nodes as this one did."""
 
 _DECLARED, _ACCUMULATED = "gradwire/declared/", "gradwire/accumulated/"
 
@@ -98,7 +102,7 @@ def restored(head: Head, parts: Sequence[Any], arrays: Mapping[str, Array], team
             rows = arrays.get(f"{_ACCUMULATED}{name}/rows")
             given = values if rows is None else {"shape": graph[name].shape, "rows": rows, "values": values}
             descent.accumulated[name] = read_gradient(graph, name, given)
-    model.check_size()
+    check_model_bytes(model.size)
     return model
 
 

@@ -75,13 +75,12 @@ def scaled_dot_product_attention(
     scores = q @ k.mT * (1 / math.sqrt(count(q.shape[-1]) or 1) if scale is None else scale)
     if is_causal:
         scores = where(diagonal_offsets(scores) <= 0, scores, -math.inf)
-    if mask is not None:
-        scores = _masked(scores, tensor(mask))
+    scores = scores if mask is None else _masked(scores, tensor(mask))
     highest = peak(scores, -1)
-    blind = highest == -math.inf
-    weights = exp(scores - where(blind, 0, highest))
+    weights = exp(scores - (highest if mask is None else where(highest == -math.inf, 0, highest)))
+    total = sum(weights, axis=-1, keepdims=True)
     # Scaled after the product, where there is less to scale and to keep.
-    return (dropout(weights, p=dropout_p) @ v) * (1 / where(blind, 1, sum(weights, axis=-1, keepdims=True)))
+    return (dropout(weights, p=dropout_p) @ v) * (1 / where(total == 0, 1, total))
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:

@@ -73,15 +73,21 @@ class Validator:
 
     def bookmark(self) -> Bookmark:
         return {
-            "points": [self.latest, self.best, *self._points],
-            "counts": [self._checks, self._kept_every, self._checks_since_best],
+            "latest": self.latest,
+            "best": self.best,
+            "points": self._points,
+            "checks": self._checks,
+            "kept_every": self._kept_every,
+            "checks_since_best": self._checks_since_best,
             "best_score": self._best_score,
             "best_parameters": self._best_parameters,
         }
 
     def resume(self, bookmark: Bookmark) -> None:
-        self.latest, self.best, *self._points = (point and LossPoint.read(point) for point in bookmark["points"])
-        self._checks, self._kept_every, self._checks_since_best = bookmark["counts"]
+        self.latest, self.best = (bookmark[key] and LossPoint.read(bookmark[key]) for key in ("latest", "best"))
+        self._points = list(map(LossPoint.read, bookmark["points"]))
+        self._checks, self._kept_every = bookmark["checks"], bookmark["kept_every"]
+        self._checks_since_best = bookmark["checks_since_best"]
         self._best_score = bookmark["best_score"]
         self._best_parameters = {name: frozen(copied(x)) for name, x in bookmark["best_parameters"].items()}
 

@@ -2,7 +2,6 @@
 
 import base64
 import codecs
-import itertools
 import math
 import re
 import secrets
@@ -15,6 +14,7 @@ import orjson
 from pydantic import BaseModel
 
 from gradwire_engine.core.arrays import NON_FINITE, parse_array
+from gradwire_engine.core.budget import BUDGET, Claim
 from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.errors import GraphError, LimitError, quote
 from gradwire_server.protocol.problems import UnreadableError
@@ -25,7 +25,8 @@ Bytes: TypeAlias = bytes | memoryview
 
 _MARK = codecs.BOM_UTF8
 _PIECE = 1 << 20
-_MOST_CONTAINERS = 10_000_000
+_UNCLAIMED = 64 << 10
+_BYTES_A_MARK = {",": 56, "[": 96, "{": 256}
 _MOST_NESTED = 1 << 25
 _STAND_IN = secrets.token_bytes(32)  # never sent, so no caller's data can hold it
 _FIRST_BUFFER = 32 << 10  # the default is so large that each call would map fresh pages
@@ -38,14 +39,21 @@ def is_msgpack(media_types: str) -> bool:
     return media_types == MSGPACK or bool(_NAMES_MSGPACK.search(media_types))
 
 
-def decode(body: Bytes, media_type: str) -> Any:
+def decode(body: Bytes, media_type: str, claim: Claim | None = None) -> Any:
+    """A byte of a body can become sixty in memory. With a `claim`, what they become is added to it."""
+    claim = claim if len(body) > _UNCLAIMED else None
     try:
         if is_msgpack(media_type):
-            return msgpack.unpackb(body, **_counting() if len(body) > _PIECE else {})
+            return msgpack.unpackb(body, **_claiming(claim)) if claim else msgpack.unpackb(body)
+        if claim:
+            text = np.frombuffer(body, np.uint8)
+            claim.add(sum(size * int(np.count_nonzero(text == ord(mark))) for mark, size in _BYTES_A_MARK.items()))
         return orjson.loads(memoryview(body)[len(_MARK) :] if body[: len(_MARK)] == _MARK else body)
     except ValueError as error:
         if isinstance(error, msgpack.StackError) or "depth" in str(error):
             raise GraphError("the body nests too deeply", code="too_deep") from None
+        if "max_array_len" in str(error) and claim:
+            raise LimitError("a list in the body is too long; send tensors packed") from None
         if not isinstance(error, orjson.JSONDecodeError):
             raise UnreadableError(f"the body is not MessagePack: {str(error) or type(error).__name__}") from None
         bare = error.doc.startswith(("NaN", "Inf", "-Inf", "nan", "inf"), error.pos)
@@ -53,16 +61,14 @@ def decode(body: Bytes, media_type: str) -> Any:
         raise UnreadableError(f"the body is not JSON: {error}{hint}") from None
 
 
-def _counting() -> dict[str, Callable[[Any], Any]]:
-    """A list or a map may take one byte in MessagePack, and takes sixty in memory."""
-    numbers = itertools.count()
+def _claiming(claim: Claim) -> dict[str, Any]:
+    """MessagePack shows a list only once it is made, so the longest must be a small part of all memory."""
 
     def counted(container: Any) -> Any:
-        if next(numbers) > _MOST_CONTAINERS:
-            raise LimitError(f"the body has more than {_MOST_CONTAINERS:,} lists and maps; send tensors packed")
+        claim.add(_BYTES_A_MARK["["] + _BYTES_A_MARK[","] * len(container))
         return container
 
-    return {"list_hook": counted, "object_hook": counted}
+    return {"list_hook": counted, "object_hook": counted, "max_array_len": BUDGET.total // 256}
 
 
 def decode_arrays(body: Bytes) -> Any:

@@ -262,8 +262,8 @@ class ChannelRequest(Record):
     """Comes back with the reply."""
     method: str
     path: str
-    headers: dict[str, str | int] | None = None
-    """`Idempotency-Key` and `If-Match`."""
+    headers: dict[str, str | int | float] | None = None
+    """`Idempotency-Key`, `Retry-Age` and `If-Match`."""
     body: Any = None
 
 

@@ -5,30 +5,26 @@ import zlib
 from collections.abc import Mapping
 from typing import Self
 
-import numpy as np
 from starlette.types import Receive
 
-from gradwire_engine.core.budget import LARGE, Claim, in_units
+from gradwire_engine.core.budget import Claim, in_units
 from gradwire_engine.core.errors import LimitError, quote
-from gradwire_server.protocol.codecs import JSON, Bytes, decode, is_msgpack
+from gradwire_server.protocol.codecs import JSON, Bytes, decode
 from gradwire_server.protocol.gathering import Gathering
 from gradwire_server.protocol.problems import CallerLeftError, UnreadableError
 from gradwire_server.routes.table import Endpoint, File
 from gradwire_server.settings import Settings
 
-_STEP = 4 << 20
 _PACKED_STEP = 16 << 10  # gzip unpacks to at most a thousand times its size
 _COPIES = 3  # the body, what is decoded from it, and the library's own buffer
-_JSON_BYTES = {",": 56, "[": 96, "{": 256}  # in memory, for each of these in the text
 
 
 class Body:
-    """It holds its claims on memory until its block ends."""
+    """It holds its claim on memory until its block ends."""
 
     def __init__(self, headers: Mapping[bytes, bytes], settings: Settings) -> None:
         self._headers, self._settings = headers, settings
-        self._claims: list[Claim] = []
-        self._claimed = 0
+        self._claim = Claim()
         self.content: Bytes = b""
         self.is_packed = headers.get(b"content-encoding", b"identity").lower() != b"identity"
 
@@ -36,8 +32,7 @@ class Body:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._claims.clear()
-        self.content = b""
+        self._claim.__exit__()
 
     async def receive(self, receive: Receive) -> None:
         length = self._headers.get(b"content-length")
@@ -45,13 +40,12 @@ class Body:
         self.content, more = await _piece(receive)
         if more:
             gathering = Gathering(length.decode() if length else None)
-            gathering.add(self.content)
+            self._gather(gathering, self.content)
             try:
                 async with asyncio.timeout(self._settings.max_call_seconds):
                     while more:
                         piece, more = await _piece(receive)
-                        self._make_room(gathering.size + len(piece))
-                        gathering.add(piece)
+                        self._gather(gathering, piece)
             except TimeoutError:
                 raise LimitError("the body took longer to arrive than a call may", code="too_slow") from None
             self.content = gathering.body
@@ -64,11 +58,7 @@ class Body:
         media_type = self._headers.get(b"content-type", b"").decode("latin-1") or JSON
         if endpoint.files and (bare := media_type.partition(";")[0].strip().lower()) in endpoint.files:
             return File(self.content, bare)
-        if len(self.content) > LARGE and not is_msgpack(media_type):
-            text = np.frombuffer(self.content, np.uint8)
-            counts = ((size, np.count_nonzero(text == ord(mark))) for mark, size in _JSON_BYTES.items())
-            self._claims.append(Claim(sum(size * int(count) for size, count in counts)))
-        return decode(self.content, media_type) if self.content else {}
+        return decode(self.content, media_type, self._claim) if self.content else {}
 
     def _unpacked(self) -> Bytes:
         if (coding := self._headers[b"content-encoding"].decode("latin-1").lower()) not in ("gzip", "x-gzip"):
@@ -76,20 +66,17 @@ class Body:
         inflater, gathering = zlib.decompressobj(wbits=31), Gathering(None)
         try:
             for start in range(0, len(self.content), _PACKED_STEP):
-                piece = inflater.decompress(self.content[start : start + _PACKED_STEP])
-                self._make_room(gathering.size + len(piece))
-                gathering.add(piece)
+                self._gather(gathering, inflater.decompress(self.content[start : start + _PACKED_STEP]))
         except zlib.error as error:
             raise UnreadableError(f"the body is not gzip: {error}") from None
         if not inflater.eof or inflater.unused_data:
             raise UnreadableError("the body is not one whole gzip stream")
         return gathering.body
 
-    def _make_room(self, size: int) -> None:
-        self._check(size)
-        while size > self._claimed + _STEP:
-            self._claims.append(Claim(_COPIES * _STEP))
-            self._claimed += _STEP
+    def _gather(self, gathering: Gathering, piece: Bytes) -> None:
+        self._check(gathering.size + len(piece))
+        self._claim.add(_COPIES * len(piece))
+        gathering.add(piece)
 
     def _check(self, size: int) -> None:
         if size > (most := self._settings.max_body):

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, unquote
 
 from starlette.types import Message, Receive, Send
 
+from gradwire_engine.core.budget import Claim
 from gradwire_engine.core.errors import GraphError
 from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_json, encode_msgpack
 from gradwire_server.protocol.messages import ChannelRequest, Encoding
@@ -69,7 +70,8 @@ class Conversation:
             if len(frame) <= SMALL_BODY:
                 message = decode(frame, media_type)
             else:
-                work = functools.partial(decode, frame, media_type)
+                claim = Claim(len(frame))  # held until this returns
+                work = functools.partial(decode, frame, media_type, claim)
                 message = await self._dispatcher.threads.run(work, self._tenant.name, "", self._gone)
             if isinstance(message, dict) and isinstance(message.get("id"), (str, int, float)):
                 identity = message["id"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from gradwire_engine.core.allowance import Allowance, TooSlow
 from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, quote, suggestion
 from gradwire_engine.core.validation import read
-from gradwire_server.protocol.codecs import Bytes
+from gradwire_server.protocol.codecs import Bytes, encode_json
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import NotFoundError, WrongMethodError
 from gradwire_server.routes.metrics import Metrics
@@ -38,12 +38,13 @@ class Call(NamedTuple):
 
     def terms(self) -> Terms:
         def request() -> Iterable[Bytes]:
+            """Its digest is stored, so later releases must give the same bytes."""
             options = sorted(item for item in self.query.items() if item[0] not in ("wait", "tensors"))
-            return repr(
-                [self.endpoint.method, self.endpoint.path, *self.path.values(), options]
-            ).encode(), self.content()
+            return encode_json(
+                [self.endpoint.method, self.endpoint.path.format_map(self.path), options]
+            ), self.content()
 
-        return Terms(self.headers.get(b"idempotency-key"), self.headers.get(b"if-match"), request)
+        return Terms(self.headers, request)
 
 
 class Dispatcher:

@@ -1,5 +1,6 @@
 """Endpoints over HTTP."""
 
+import asyncio
 import functools
 from collections.abc import AsyncIterator
 
@@ -8,6 +9,7 @@ from fastapi.responses import StreamingResponse
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
+from gradwire_engine.core.errors import BusyError
 from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, encode_json, in_pieces, is_msgpack, msgpack_pieces
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
@@ -29,6 +31,9 @@ class Responder:
             response = await self._response(scope, receive, visit)
         except Exception as error:
             response = refusal(visit.refusal(error))
+        except asyncio.CancelledError:  # by uvicorn, when its patience at shutdown is over
+            detail = "the server is stopping; a repeat with the same Idempotency-Key is safe"
+            response = refusal(visit.refusal(BusyError(detail, code="stopping")))
         await response(scope, receive, send)
 
     async def _response(self, scope: Scope, receive: Receive, visit: Visit) -> Response:

@@ -17,6 +17,7 @@ _TERMS = [
     {"name": name, "in": "header", "description": meaning, "schema": {"type": "string"}}
     for name, meaning in (
         ("Idempotency-Key", "A repeat of a recent success gets the first reply, and changes nothing."),
+        ("Retry-Age", "With a key: seconds since the first attempt. Refuses a repeat that is too late to be known."),
         ("If-Match", "Make the change only if the session is at this version."),
     )
 ]

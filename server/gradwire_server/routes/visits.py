@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+import traceback
 from collections.abc import Mapping
 
 from starlette.types import Scope
@@ -46,6 +47,7 @@ class Visit:
         if not isinstance(error, GradwireError):
             logger.error("a request met a fault", exc_info=error, extra={"request": self.id.decode()})
         problem = Problem.of(error) if isinstance(error, GradwireError) else INTERNAL
+        traceback.clear_frames(error.__traceback__)  # their tensors would else wait for the garbage collector
         self.status, self.code = problem.status, problem.code
         return problem
 

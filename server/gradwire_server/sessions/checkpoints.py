@@ -7,6 +7,7 @@ import safetensors.numpy
 
 from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.budget import Claim
+from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.memory import frozen
 from gradwire_engine.core.validation import Record
 from gradwire_engine.model import snapshot
@@ -22,6 +23,7 @@ _UNESCAPED = {escaped: name for name, escaped in _ESCAPED.items()}
 
 class _Description(Record):
     format: Literal[1]
+    release: str
     head: snapshot.Head
     graph: list[list[Any]]
 
@@ -30,7 +32,9 @@ def checkpoint_of(model: Model) -> bytes:
     take_time()
     arrays = {_ESCAPED.get(name, name): array for name, array in snapshot.arrays_of(model).items()}
     graph = list(map(snapshot.nodes_of, model.graph.parts))
-    description = encode_json({"format": 1, "head": snapshot.head_of(model), "graph": graph}).decode()
+    description = encode_json(
+        {"format": 1, "release": snapshot.RELEASE, "head": snapshot.head_of(model), "graph": graph}
+    ).decode()
     with Claim(2 * sum(array.nbytes for array in arrays.values())):
         return safetensors.numpy.save(arrays, {_KEY: description})
 
@@ -46,6 +50,9 @@ def model_from(content: Bytes, team: Team) -> Model:
     header = orjson.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     if (text := (header.get("__metadata__") or {}).get(_KEY)) is None:
         raise UnreadableError("the file holds tensors but no graph, so it is not a checkpoint", code="no_checkpoint")
-    description = _Description.read(decode(text.encode(), JSON))
+    fields = decode(text.encode(), JSON)
+    if isinstance(fields, dict) and isinstance(found := fields.get("format"), int) and found > 1:
+        raise GraphError(f"the checkpoint has format {found}, and this release reads up to 1; use a later one")
+    description = _Description.read(fields)
     named = {_UNESCAPED.get(name, name): frozen(array) for name, array in arrays.items()}
     return snapshot.restored(description.head, description.graph, named, team)

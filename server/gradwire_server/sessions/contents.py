@@ -6,20 +6,23 @@ from typing import Any
 
 from gradwire_engine.core.allowance import current_allowance, take_time
 from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, quote
 from gradwire_engine.graph.declarations import Declaration
 from gradwire_engine.model import snapshot
 from gradwire_engine.model.ledger import Change, Ledger
 from gradwire_engine.model.model import Model
 from gradwire_engine.runtime.team import Team
+from gradwire_server.protocol.codecs import decode_arrays, encode_msgpack
 from gradwire_server.protocol.messages import JobInfo
-from gradwire_server.protocol.problems import StorageError
+from gradwire_server.protocol.problems import NotFoundError
 from gradwire_server.sessions.documents import documents_under, filed
 from gradwire_server.sessions.receipts import Receipts
 from gradwire_server.store.database import Transaction
 from gradwire_server.store.schema import Listing
-from gradwire_server.store.shelf import Shelf
+from gradwire_server.store.shelf import Shelf, damaged
 
 KEPT_JOBS = 32
+KEPT_JOB_BYTES = 8 << 20
 
 _HEAD, _GRAPH, _JOB, _RUNNING = "gradwire/head", "gradwire/graph/", "gradwire/job/", "gradwire/running/"
 _QUICK_BYTES = 512 << 10
@@ -31,8 +34,8 @@ class Contents:
     def __init__(self, model: Model, shelf: Shelf | None, stored: Mapping[str, Array] | None = None) -> None:
         self.model, self.shelf = model, shelf
         self.receipts = Receipts(stored or {})
-        ended = map(JobInfo.read, documents_under(_JOB, stored or {}).values())
-        self.ended_jobs = {info.id: info for info in sorted(ended, key=lambda info: info.version)}
+        ended = sorted(documents_under(_JOB, stored or {}).values(), key=lambda info: info["version"])
+        self._ended = {info["id"]: encode_msgpack(info) for info in ended}
         self.unfinished: dict[str, Any] = documents_under(_RUNNING, stored or {})
         """The `request`, `info` and `bookmark` of the job that was running when this was stored."""
         self.latest_bytes = 0
@@ -42,19 +45,28 @@ class Contents:
             model.ledger = Ledger(snapshot.arrays_of(model) if stored else {})
 
     @classmethod
-    def loaded(cls, shelf: Shelf, team: Team) -> "Contents":
+    def loaded(cls, shelf: Shelf, version: int, team: Team) -> "Contents":
         stored = shelf.read()
-        if _HEAD not in stored:
-            raise StorageError("the stored session is damaged: all its pieces are missing", code="damaged")
-        parts = documents_under(_GRAPH, stored)
-        head = snapshot.Head.read(documents_under(_HEAD, stored)[""])
-        return cls(snapshot.restored(head, [parts[str(k)] for k in range(len(parts))], stored, team), shelf, stored)
+        head, parts = documents_under(_HEAD, stored).get(""), documents_under(_GRAPH, stored)
+        if head is None or head["version"] != version:
+            raise damaged("its pieces are missing, or are of another version")
+        try:
+            graph = [parts[str(number)] for number in range(len(parts))]
+            return cls(snapshot.restored(snapshot.Head.read(head["model"]), graph, stored, team), shelf, stored)
+        except GraphError as error:
+            raise damaged(error.detail) from error
+
+    def ended_job(self, job: str) -> JobInfo:
+        if (encoded := self._ended.get(job)) is None:
+            kept = f"a session keeps its latest {KEPT_JOBS}, or fewer if their results are large"
+            raise NotFoundError(f"there is no job {quote(job)}; {kept}", code="unknown_job")
+        return JobInfo.read(decode_arrays(encoded))
 
     def ready_to_save(self) -> AbstractContextManager[None]:
         """A caller in a hurry goes on only if saving within the block is sure to be quick."""
         if not (self.shelf and current_allowance().hurried):
             return nullcontext()
-        if self.shelf.is_due or self.latest_bytes > _QUICK_BYTES:
+        if self.shelf.due or self.latest_bytes > _QUICK_BYTES:
             take_time()
         return self.shelf.store.reserved()
 
@@ -69,11 +81,12 @@ class Contents:
 
     def note_ended(self, info: JobInfo) -> None:
         self.note_running(request=None, info=None, bookmark=None)
-        ended = self.ended_jobs | {info.id: info}
-        dropped = list(ended)[:-KEPT_JOBS]
-        self.ended_jobs = dict(list(ended.items())[-KEPT_JOBS:])
-        if self.shelf:
-            self.include([filed(_JOB + info.id, info), *(filed(_JOB + job, None) for job in dropped)])
+        self._ended[info.id] = encode_msgpack(info)
+        self.include([filed(_JOB + info.id, info)])
+        ended = self._ended
+        while len(ended) > KEPT_JOBS or (len(ended) > 1 and sum(map(len, ended.values())) > KEPT_JOB_BYTES):
+            del ended[oldest := next(iter(ended))]
+            self.include([filed(_JOB + oldest, None)])
 
     def save(self, transaction: Transaction, listing: Listing) -> None:
         """All that has changed since the last save that was committed."""
@@ -81,7 +94,8 @@ class Contents:
         assert self.shelf is not None
         assert ledger is not None
         changes = list(ledger.changes(snapshot.arrays_of(self.model)))
-        documents = [filed(_HEAD, snapshot.head_of(self.model)), *self._new_parts(), *self._pending.values()]
+        head = {"release": snapshot.RELEASE, "version": listing.version, "model": snapshot.head_of(self.model)}
+        documents = [filed(_HEAD, head), *self._new_parts(), *self._pending.values()]
         self.shelf.write(transaction, changes + documents)
         transaction.run("put_listing", [listing._asdict()])
 

@@ -103,6 +103,9 @@ class Job:
                 info = host.end_job(self.info.model_copy(update=ending))
             self._info = info
             logger.info("job %s", "suspended" if info.status == "running" else info.status, extra={"job": self.id})
+        except Exception:
+            logger.exception("a job's end met a fault", extra={"job": self.id})
+            self._info = self.info.model_copy(update={"status": "failed", "error": INTERNAL})
         finally:
             self._run = None  # and the solver's data with it
             self._over.set()

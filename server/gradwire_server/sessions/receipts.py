@@ -1,7 +1,9 @@
 """The latest changes that came with an idempotency key, and their replies."""
 
+import time
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gradwire_engine.core.dtypes import Array
@@ -14,6 +16,7 @@ from gradwire_server.sessions.terms import Terms
 
 KEPT = 8192
 REPLY_BYTES = 8 << 20
+_LEEWAY = 1  # seconds, for the time that a retry spends on its way
 _PREFIX = "gradwire/receipt/"
 
 
@@ -26,6 +29,7 @@ class Repeated(Exception):
 
 class _Receipt(NamedTuple):
     serial: int
+    time: float
     key: str
     fingerprint: bytes
     reply: bytes | None
@@ -34,14 +38,19 @@ class _Receipt(NamedTuple):
 
 class Receipts:
     def __init__(self, stored: Mapping[str, Array]) -> None:
-        receipts = sorted(_Receipt(*fields) for fields in documents_under(_PREFIX, stored).values())
+        receipts = sorted(_Receipt(**fields) for fields in documents_under(_PREFIX, stored).values())
         self._by_key = OrderedDict((receipt.key, receipt) for receipt in receipts)
         self._with_reply = deque(receipt for receipt in receipts if receipt.reply)
         self._bytes = sum(len(receipt.reply or b"") for receipt in receipts)
         self._serial = receipts[-1].serial if receipts else 0
 
     def refuse_repeat(self, terms: Terms) -> None:
-        if terms.key is None or (receipt := self._by_key.get(terms.key)) is None:
+        if terms.key is None:
+            return
+        if (receipt := self._by_key.get(terms.key)) is None:
+            if len(self._by_key) >= KEPT and next(iter(self._by_key.values())).time > terms.first_sent - _LEEWAY:
+                detail = f"{KEPT:,} changes have come since the first attempt, so it is not known whether that was made"
+                raise ConflictError(detail, code="outcome_unknown")
             return
         if receipt.fingerprint != terms.fingerprint:
             raise GraphError(f"the idempotency key {quote(terms.key)} was used for another request", code="key_reused")
@@ -54,10 +63,10 @@ class Receipts:
         if terms.key is None:
             return []
         self._serial += 1
-        new = _Receipt(self._serial, terms.key, terms.fingerprint, encoded := encode_msgpack(reply))
+        new = _Receipt(self._serial, time.time(), terms.key, terms.fingerprint, encoded := _encoded(reply))
         self._by_key[new.key] = new
         self._with_reply.append(new)
-        self._bytes += len(encoded)
+        self._bytes += len(encoded or b"")
         if len(self._by_key) > KEPT:
             self._by_key.popitem(last=False)
         changed = []
@@ -67,8 +76,15 @@ class Receipts:
             if self._by_key.get(old.key) is old and old.serial > new.serial - KEPT:
                 self._by_key[old.key] = bare = old._replace(reply=None)
                 changed.append(bare)
-        return [filed(f"{_PREFIX}{receipt.serial % KEPT}", receipt) for receipt in (*changed, new)]
+        return [filed(f"{_PREFIX}{receipt.serial % KEPT}", receipt._asdict()) for receipt in (*changed, new)]
 
     def withdraw(self, terms: Terms) -> None:
         """The change could not be stored after all."""
         self._by_key.pop(terms.key or "", None)
+
+
+def _encoded(reply: object) -> bytes | None:
+    """The change has been made by now, so a reply that is too large to keep must not fail it."""
+    with suppress(MemoryError, ValueError):
+        return encode_msgpack(reply)
+    return None

@@ -1,5 +1,6 @@
 """All of a server's tenants, and the upkeep of their sessions."""
 
+import gc
 import logging
 import threading
 import time
@@ -14,7 +15,7 @@ from gradwire_engine.runtime.workspace import drop_idle_workspaces
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
-from gradwire_server.sessions.terms import Terms
+from gradwire_server.sessions.terms import UNCONDITIONAL
 from gradwire_server.settings import KEYLESS_TENANT, Settings
 from gradwire_server.store.database import Store
 from gradwire_server.store.folder import Folder
@@ -72,27 +73,35 @@ class Service:
             if session.keeper.listing.job and not self._is_draining.is_set():
                 try:
                     with Allowance(self.settings.limits):
-                        session.graph()
+                        session.keeper.load()
                 except GradwireError as error:
                     logger.error("a job waits for its session's next use: %s", error, extra={"session": session.id})
 
     def _tend(self) -> None:
         while not self._is_draining.wait(_ROUND_SECONDS):
-            if is_short := BUDGET.was_short():
-                drop_idle_workspaces()
-            for tenant, session in self.sessions():
-                # In a hurry, so that a session which is in use is passed by.
-                with suppress(TooSlow, GradwireError), Allowance(hurried=True):
-                    self._tend_session(tenant, session, _ROUND_SECONDS if is_short else self.settings.idle_seconds)
-            if self.store:
-                self.store.flush()
+            try:
+                self._tend_all()
+            except Exception:
+                logger.exception("the upkeep met a fault")
+
+    def _tend_all(self) -> None:
+        if self.store:
+            self.store.flush()
+        is_short = BUDGET.was_short()
+        for tenant, session in self.sessions():
+            # In a hurry, so that a session which is in use is passed by.
+            with suppress(TooSlow, GradwireError), Allowance(hurried=True):
+                self._tend_session(tenant, session, _ROUND_SECONDS if is_short else self.settings.idle_seconds)
+        if is_short:
+            drop_idle_workspaces()
+            gc.collect()  # a graph that was refused half built holds its values in cycles
 
     def _tend_session(self, tenant: Tenant, session: Session, most_idle: float) -> None:
         keeper = session.keeper
         idle, ttl = time.monotonic() - keeper.used, keeper.listing.ttl
         session.tapes.expire()
         if ttl and idle > ttl and not keeper.listing.job:
-            tenant.remove(session, Terms())
+            tenant.remove(session, UNCONDITIONAL)
             logger.info("a session expired", extra={"tenant": tenant.name, "session": session.id})
         elif idle > most_idle and keeper.is_in_memory:
             keeper.unload()

@@ -15,6 +15,7 @@ from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.ids import new_id
 from gradwire_server.sessions.keeper import Keeper
 from gradwire_server.sessions.receipts import Receipts
+from gradwire_server.sessions.residence import Residence
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tapes import Tapes
 from gradwire_server.sessions.terms import Terms
@@ -30,7 +31,7 @@ _OWN_SHELF = ""  # no session's id; it holds the receipts for opening and deleti
 class Tenant:
     def __init__(self, grounds: Grounds, stored: Iterable[Listing]) -> None:
         self.grounds, self.name, self.team = grounds, grounds.tenant, grounds.team
-        self._sessions = {listing.id: self._session(Keeper(grounds, listing, durable=True)) for listing in stored}
+        self._sessions = {listing.id: self._session(Residence(grounds, listing, durable=True)) for listing in stored}
         self._lock = threading.Lock()
         self._shelf, self._receipts = self._stored_receipts()
 
@@ -58,11 +59,11 @@ class Tenant:
             self._check_new(terms, session_id)
         model, ttl = make(), options.ttl or self.grounds.settings.session_ttl
         listing = Listing(self.name, session_id, 1, model.descent.steps, model.graph.dtype, ttl, None)
-        session = self._session(Keeper(self.grounds, listing, options.durable, model))
+        session = self._session(Residence(self.grounds, listing, options.durable, model))
         reply = session.describe()
         with self._lock:
             self._check_new(terms, session_id)
-            self._commit(terms, reply, session.keeper, session.keeper.save)
+            self._commit(terms, reply, session.keeper, session.keeper.residence.save)
             self._sessions[session_id] = session
         return reply
 
@@ -78,13 +79,16 @@ class Tenant:
 
     def remove(self, session: Session, terms: Terms) -> None:
         with session.keeper.closing(terms), self._lock:
-            self._commit(terms, None, session.keeper, session.keeper.erase)
+            self._commit(terms, None, session.keeper, session.keeper.residence.erase)
             del self._sessions[session.id]
         if self.grounds.store and session.keeper.is_durable:
             self.grounds.store.shrink()
 
-    def _session(self, keeper: Keeper) -> Session:
-        return Session(keeper, Tapes(self.grounds.settings.max_session, self.grounds.settings.tape_seconds))
+    def _session(self, residence: Residence) -> Session:
+        return Session(
+            Keeper(self.grounds, residence),
+            Tapes(self.grounds.settings.max_session, self.grounds.settings.tape_seconds),
+        )
 
     def _check_new(self, terms: Terms, session_id: str) -> None:
         self._receipts.refuse_repeat(terms)
@@ -111,7 +115,9 @@ class Tenant:
         try:
             shelf = Shelf(store, self.name, _OWN_SHELF)
             return shelf, Receipts(shelf.read())
-        except StorageError:
+        except StorageError as error:
+            if error.code != "damaged":
+                raise
             logger.error("a tenant's receipts are damaged, and are dropped", extra={"tenant": self.name})
             shelf = Shelf(store, self.name, _OWN_SHELF)
             with suppress(StorageError), store.transaction() as transaction:

@@ -1,7 +1,9 @@
 """What a caller asks of a change: that it happens at most once, and only to the version that it has seen."""
 
 import functools
-from collections.abc import Callable, Iterable
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
 
 from xxhash import xxh3_128
 
@@ -13,14 +15,13 @@ _LONGEST_KEY = 255
 
 
 class Terms:
-    def __init__(
-        self, key: bytes | None = None, versions: bytes | None = None, request: Callable[[], Iterable[Bytes]] = tuple
-    ) -> None:
-        """`versions` is as in If-Match. `request` gives the bytes that tell this request from any other."""
+    def __init__(self, headers: Mapping[bytes, bytes], request: Callable[[], Iterable[Bytes]]) -> None:
+        """`request` gives the bytes that tell this request from any other."""
+        self._headers, self._request, self._arrival = headers, request, time.time()
+        key = headers.get(b"idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:
             raise GraphError(f"an idempotency key has 1 to {_LONGEST_KEY} characters, got {len(key)}")
         self.key = key.decode("latin-1") if key else None
-        self._versions, self._request = versions, request
 
     @functools.cached_property
     def fingerprint(self) -> bytes:
@@ -29,9 +30,20 @@ class Terms:
             digest.update(part)
         return digest.digest()
 
+    @property
+    def first_sent(self) -> float:
+        """When the first attempt set out, if the caller says that this is a later one."""
+        try:
+            return self._arrival - float(self._headers.get(b"retry-age", -math.inf))
+        except ValueError:
+            raise GraphError("Retry-Age is the number of seconds since the first attempt") from None
+
     def check(self, version: int) -> None:
-        if self._versions is not None:
-            asked = self._versions.decode("latin-1")
+        if b"if-match" in self._headers:
+            asked = self._headers[b"if-match"].decode("latin-1")
             named = {tag.strip().removeprefix("W/").strip('"') for tag in asked.split(",")}
             if named.isdisjoint(("*", str(version))):
                 raise StaleError(f"the session is at version {version}, and If-Match asks for {quote(asked)}")
+
+
+UNCONDITIONAL = Terms({}, lambda: ())

@@ -11,7 +11,7 @@ from sqlalchemy import ClauseElement, Row, Table, bindparam, select
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.exc import DBAPIError
 
-from gradwire_engine.core.allowance import current_allowance, take_time
+from gradwire_engine.core.allowance import TooSlow, current_allowance
 from gradwire_server.protocol.problems import StorageError
 from gradwire_server.store.folder import LOG_BYTES, Folder
 from gradwire_server.store.migrations import prepare
@@ -92,8 +92,7 @@ class Store:
     def reserved(self) -> Iterator[None]:
         """For a caller in a hurry: a small transaction within the block will wait for neither a lock nor the disk."""
         if self.folder.sync or self._unflushed > LOG_BYTES or not self._lock.acquire(blocking=False):
-            take_time()
-            self._lock.acquire()
+            raise TooSlow
         try:
             yield
         finally:

@@ -37,18 +37,18 @@ class Shelf:
         self.store, self._owner = store, {"tenant": tenant, "session": session}
         self._extents: dict[str, _Extent] = {}
         self._pieces = 0
-        self.is_due = False
-        """Whether some array has used up its room for patches, so that the next write may be a large one."""
+        self.due: set[str] = set()
+        """The arrays that have used up their room for patches, and whose next write will be whole."""
 
     def read(self) -> dict[str, Array]:
         """Frozen."""
-        arrays = {}
+        arrays, extents = {}, {}
         for name, rows in itertools.groupby(self.store.pieces_of(*self._owner.values()), operator.itemgetter(0)):
-            arrays[name], self._extents[name] = _assembled(name, rows)
-        self._extents.pop(_TALLY, None)
-        self._pieces, self.is_due = sum(extent.pieces for extent in self._extents.values()), True
+            arrays[name], extents[name] = _assembled(name, rows)
+        extents.pop(_TALLY, None)
+        self._settle(extents, sum(extent.pieces for extent in extents.values()))
         if arrays.pop(_TALLY, 0) != self._pieces:
-            raise _damaged("some of its pieces are missing")
+            raise damaged("some of its pieces are missing")
         return arrays
 
     def write(self, transaction: Transaction, changes: Iterable[Change]) -> None:
@@ -79,10 +79,12 @@ class Shelf:
         transaction.run("drop_all_pieces", [self._owner])
 
     def _settle(self, extents: dict[str, _Extent], total: int) -> None:
-        self._extents |= extents
-        self._pieces, self.is_due = total, any(extent.room <= 0 and extent.pieces for extent in extents.values())
-        for name in [name for name, extent in extents.items() if not extent.pieces]:
-            del self._extents[name]
+        self._pieces = total
+        for name, extent in extents.items():
+            self._extents[name] = extent
+            (self.due.add if extent.pieces and extent.room <= 0 else self.due.discard)(name)
+            if not extent.pieces:
+                del self._extents[name]
 
     def _whole(self, name: str, array: Array) -> list[dict[str, Any]]:
         label, data = orjson.dumps([NAMES[array.dtype], array.shape]), array.ravel().view(np.uint8).data
@@ -114,7 +116,7 @@ def _checked(name: str, rows: Iterable[Any]) -> Iterator[tuple[bytes, bytes]]:
     for expected, (_, number, label, checksum, data) in enumerate(rows):
         is_typed = isinstance(name, str) and isinstance(label, bytes) and isinstance(data, bytes)
         if not is_typed or number != expected or checksum != _checksum(name, number, label, data):
-            raise _damaged(f"piece {expected} of {name!r} is missing or wrong")
+            raise damaged(f"piece {expected} of {name!r} is missing or wrong")
         yield label, data
 
 
@@ -136,5 +138,5 @@ def _assembled(name: str, rows: Iterable[Any]) -> tuple[Array, _Extent]:
     return frozen(array), _Extent(count, room)
 
 
-def _damaged(reason: str) -> StorageError:
+def damaged(reason: str) -> StorageError:
     return StorageError(f"the stored session is damaged: {reason}; delete it, or restore a backup", code="damaged")

@@ -1,0 +1,141 @@
+import gzip
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from websockets.sync.client import connect
+
+from support.graphs import CLIMB, COUNTER, ENDLESS, formulas, node
+from support.server import Calls, Process, eventually, refused, serving
+
+SLOW = [*COUNTER, *ENDLESS, *formulas(slow="loss + stop_gradient(endless.h)")]
+
+
+def zeros(name, *shape):
+    return node(name, "parameter", shape=shape, init={"kind": "zeros"})
+
+
+@pytest.fixture(scope="module")
+def strict():
+    sizes = {"max_body": "1MiB", "max_tensor": "4MiB", "max_session": "6MiB"}
+    with serving(**sizes, max_nodes=500, max_nesting=10, max_call_seconds=1.5) as api:
+        yield api
+
+
+def test_a_body_is_limited_as_stated_as_sent_and_as_unpacked(strict):
+    large, packed = b" " * (2 << 20) + b"{}", {"Content-Encoding": "gzip"}
+    for options in (
+        {"content": large},
+        {"content": iter([large])},
+        {"content": gzip.compress(large), "headers": packed},
+    ):
+        assert "1 MiB" in refused(strict.http.post("/v1/sessions", **options), 413)["detail"]
+    small = gzip.compress(json.dumps({"nodes": COUNTER}).encode())
+    assert strict.http.post("/v1/sessions", content=small, headers=packed).status_code == 201
+    for content, coding in ((small[:-3], "gzip"), (b"{}", "gzip"), (small, "br")):
+        refused(strict.http.post("/v1/sessions", content=content, headers={"Content-Encoding": coding}), 400)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "status", "words"),
+    [
+        ([zeros("y", 600_000)], 413, "a tensor needs 4.6 MiB, and the limit is 4 MiB"),
+        ([zeros("y", 500_000), zeros("z", 500_000)], 413, "would hold 7.6 MiB"),
+        ([zeros("x", 700, 1), *formulas(y="(x + x.T) @ (x - x.T)")], 413, "this call needs"),
+        ([zeros(f"y{k or ''}", 1) for k in range(501)], 413, "501 nodes"),
+        (formulas(y="(" * 11 + "1" + ")" * 11), 422, "more than 10 deep"),
+        ([node("y", "arange", stop=json.loads("[" * 12 + "]" * 12))], 422, "more than 10 deep"),
+        ([zeros("x", 2, 1), *formulas(y="sum(sin(broadcast_to(x, shape=[2, 2**46])))")], 413, "cannot be divided"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused(strict, nodes, status, words):
+    assert words in refused(strict.send("POST", "/v1/evaluate", nodes=nodes, outputs=["y"]), status)["detail"]
+
+
+def test_a_few_nodes_cannot_expand_without_end():
+    nodes = [zeros("x"), *formulas(d0="tanh(sin(x) / exp(x))", **{f"d{k + 1}": f"grad(d{k}, x)" for k in range(40)})]
+    with serving(max_nodes=500) as api:
+        assert refused(api.send("POST", "/v1/evaluate", nodes=nodes, outputs=["d40"]), 413)["code"] == "too_many_nodes"
+
+
+def test_a_session_cannot_outgrow_its_limit_in_any_way(strict):
+    nodes = [zeros("w", 400_000), zeros("table", 10, 1000), node("x", "input", shape=["n"]), *formulas(loss="sum(w)")]
+    session = strict.session([*nodes, zeros("more", 300_000)], {"kind": "adam"})
+    before = session.checkpoint()
+    for method, route, body in (
+        ("POST", "/nodes", {"nodes": [zeros("v", 100_000)]}),
+        ("POST", "/grow", {"rows": {"table": 110}}),
+        ("PATCH", "/tensors", {"tensors": {"x": [0] * 100_000}}),
+        ("POST", "/step", {"loss": "loss"}),
+    ):
+        assert "would hold" in refused(session.send(method, route, **body), 413)["detail"]
+    assert session.checkpoint() == before
+
+
+def test_a_solver_that_needs_too_large_a_matrix_is_refused(strict):
+    session = strict.session([zeros("w", 2000), *formulas(loss="sum((w - 1)^2)")])
+    session.refusal(413, "POST", "/jobs", kind="minimize", loss="loss", method="BFGS")
+    assert session("POST", "/jobs?wait=60", kind="minimize", loss="loss")["status"] == "done"
+
+
+@pytest.mark.parametrize("loss", ["slow", "loss + stop_gradient(sum(sin(broadcast_to(row, shape=[2**28, 4096]))))"])
+def test_a_call_past_its_time_stops_and_changes_nothing(strict, loss):
+    session = strict.session([*SLOW, zeros("row", 4096), *formulas(y=loss)], CLIMB)
+    assert session.refusal(413, "POST", "/step", loss="y")["code"] == "too_slow"
+    assert session("POST", "/step", loss="loss")["steps"] == 1
+
+
+def test_a_call_stops_when_its_caller_leaves():
+    with serving() as api:
+        session = api.session(SLOW, CLIMB)
+        with pytest.raises(httpx.ReadTimeout):
+            api.http.post(f"{session.path}/step", json={"loss": "slow"}, timeout=0.5)
+        eventually(lambda: api.gauge("gradwire_calls") == 0)
+        with connect(api.url.replace("http", "ws") + "/v1/channel", proxy=None) as channel:
+            channel.send(json.dumps({"method": "POST", "path": f"{session.path}/step", "body": {"loss": "slow"}}))
+            eventually(lambda: api.gauge("gradwire_calls") == 1)
+        eventually(lambda: api.gauge("gradwire_calls") == 0)
+        assert session("POST", "/step", loss="loss")["steps"] == 1
+
+
+def test_overload_is_refused_and_one_session_cannot_take_all():
+    with serving(max_calls=4, max_call_seconds=3) as api, ThreadPoolExecutor(4) as pool:
+        sessions = [api.session(SLOW, CLIMB) for _ in range(5)]
+        waiting = [pool.submit(sessions[0].send, "POST", "/step", loss="slow")]
+        eventually(lambda: api.gauge("gradwire_calls") == 1)
+        crowded = sessions[0].send("GET")
+        assert (refused(crowded, 429)["retry_after"], crowded.headers["retry-after"]) == (1, "1")
+        assert sessions[1]("GET")["steps"] == 0
+        waiting += [pool.submit(session.send, "POST", "/step", loss="slow") for session in sessions[1:4]]
+        eventually(lambda: api.gauge("gradwire_calls") == 4)
+        assert refused(sessions[4].send("GET"), 503)["code"] == "busy"
+        assert api("GET", "/healthz") == {"status": "ok"}
+        assert [call.result().status_code for call in waiting] == [413] * 4
+
+
+def test_a_tenant_has_its_share_of_sessions_and_jobs():
+    with serving(max_sessions=2, max_jobs=1) as api:
+        first, second = (api.session(COUNTER, CLIMB) for _ in range(2))
+        for reply in (api.send("POST", "/v1/sessions", nodes=[]), first.send("POST", "/fork")):
+            assert refused(reply, 429)["code"] == "too_many_sessions"
+        request = {"kind": "train", "loss": "loss", "steps": 10**12}
+        first.refusal(422, "POST", "/jobs", **request | {"loss": "unknown"})
+        first("POST", "/jobs", **request)
+        assert second.refusal(429, "POST", "/jobs", **request)["code"] == "too_many_jobs"
+        first("DELETE")
+        second("POST", "/jobs", **request)
+        api.session(COUNTER)
+
+
+def test_idle_sessions_make_room_when_memory_is_short(tmp_path):
+    with Process(tmp_path, max_memory="90MiB") as server, httpx.Client(base_url=server.url, trust_env=False) as http:
+        api, large = Calls(http), [zeros("w", 3_000_000)]  # 23 MiB, and twice that more while it is drawn
+        first = api.session(large)
+        assert refused(api.send("POST", "/v1/sessions", nodes=large), 503)["code"] == "no_memory"
+        eventually(lambda: api.send("POST", "/v1/sessions", nodes=large).is_success)
+        assert first("GET")["nodes"]["w"]["shape"] == [3_000_000]
+        assert (
+            "the server has 90 MiB"
+            in refused(api.send("POST", "/v1/sessions", nodes=[zeros("w", 10**8)]), 413)["detail"]
+        )

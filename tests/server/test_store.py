@@ -1,0 +1,213 @@
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import create_engine
+
+from gradwire_server.protocol.problems import StorageError
+from gradwire_server.store.migrations import migrate
+from gradwire_server.store.schema import metadata
+from support.graphs import CLIMB, COUNTER, formulas, node
+from support.server import COMMAND, eventually, refused, serving
+
+NORMAL = {"kind": "normal"}
+MIXED = [
+    node("ids", "input", shape=["batch"], dtype="int64", value=[0, 3, 3, 7]),
+    node("table", "parameter", shape=[400, 3], init=NORMAL, sparse=True),
+    node("gain", "parameter", value=[1, 2, 3]),
+    node("norm", "BatchNorm1d", "rows"),
+    node(
+        "loop",
+        "scan",
+        carry={"h": 0.5},
+        length=2,
+        next={"h": "g"},
+        body=[node("k", "parameter", value=0.3), *formulas(g="h * k")],
+    ),
+    *formulas(rows="embedding(ids, table)", loss="mean(cos(dropout(norm, p=0.2) * gain)) + loop.h^2"),
+]
+
+
+def table_session(api, rows, **options):
+    nodes = [node("ids", "input", shape=["n"], dtype="int64"), *formulas(loss="sum(embedding(ids, table)^2)")]
+    table = node("table", "parameter", shape=[rows, 16], init=NORMAL, sparse=True)
+    return api.session([table, *nodes], {"kind": "adagrad"}, **options)
+
+
+def keeper_of(api, session_id):
+    return api.service.tenants["default"][session_id].keeper
+
+
+def sql(folder, statement):
+    with closing(sqlite3.connect(folder / "gradwire.sqlite")) as connection, connection:
+        return connection.execute(statement).fetchall()
+
+
+def random_change(rng, number):
+    ids = {"ids": rng.integers(0, 400, 4).tolist()}
+    schedule = {"kind": "multiplicative", "expr": "0.99"} if rng.random() < 0.5 else None
+    changes = [
+        *[("POST", "/step", {"loss": "loss", "inputs": ids})] * 4,
+        ("POST", "/step", {}),
+        ("POST", "/step", {"loss": "loss", "inputs": {"gain": [1, "NaN", 1]}}),
+        ("POST", "/backward", {"of": "loss", "inputs": ids, "accumulate": True}),
+        ("DELETE", "/gradients", {}),
+        ("GET", "/tensors", {}),
+        ("PATCH", "/tensors", {"tensors": ids}),
+        ("PATCH", "/tensors", {"tensors": {"gain": rng.random(3).tolist()}}),
+        ("PUT", "/optimizer", {"kind": str(rng.choice(["adam", "rmsprop"])), "schedule": schedule}),
+        ("POST", "/jobs?wait=60", {"kind": "train", "loss": "loss", "steps": 3}),
+    ]
+    rare = [
+        ("POST", "/grow", {"rows": {"table": 400 + number}}),
+        ("POST", "/nodes", {"nodes": [node(f"extra{number}", "parameter", shape=[2], init=NORMAL)]}),
+    ]
+    choices = rare if number % 25 == 24 else changes
+    return choices[rng.integers(len(choices))]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_session_that_keeps_coming_back_from_the_store_equals_one_that_never_left(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    with serving(tmp_path) as api:
+        stored, twin = (api.session(MIXED, {"kind": "adam"}, id=f"{kept}", durable=kept) for kept in (True, False))
+        for number in range(100):
+            method, route, body = random_change(rng, number)
+            assert stored.send(method, route, **body).status_code == twin.send(method, route, **body).status_code
+            if rng.random() < 0.3:
+                keeper_of(api, "True").unload()
+                assert not keeper_of(api, "True").is_in_memory
+                assert stored.checkpoint() == twin.checkpoint()
+        expected, before = twin.checkpoint(), stored("GET")
+        assert before["steps"] > 20
+    with serving(tmp_path) as api:
+        assert [summary["id"] for summary in api("GET", "/v1/sessions")["sessions"]] == ["True"]
+        assert (api.at("True").checkpoint(), api.at("True")("GET")) == (expected, before)
+
+
+def test_nodes_mean_after_a_restart_what_they_meant_when_they_were_added(tmp_path):
+    with serving(tmp_path) as api:
+        session = api.session(formulas(turn="2 * pi"), id="s")
+        session("POST", "/nodes", nodes=[node("pi", "constant", value=3)])
+    with serving(tmp_path) as api:
+        assert api.at("s")("POST", "/forward", outputs=["turn"])["values"] == {"turn": 2 * np.pi}
+
+
+def test_a_step_stores_its_rows_and_neither_the_table_nor_the_data(tmp_path):
+    with serving(tmp_path) as api:
+        session = table_session(api, 50_000, id="s")
+        session("POST", "/nodes", nodes=[node("data", "input", value=[1.0] * 100_000)])
+        for ids in ([1], [2, 3], [49_999]):
+            session("GET", "/tensors?names=table&tensors=packed")  # after which a step works on a copy
+            session("POST", "/step", loss="loss", inputs={"ids": ids})
+        assert keeper_of(api, "s")._contents.latest_bytes < 16_000
+        session("POST", "/jobs?wait=60", kind="train", loss="loss", steps=50, inputs={"ids": [5, 6]})
+        assert keeper_of(api, "s")._contents.latest_bytes < 32_000
+
+
+def test_the_store_does_not_grow_with_the_steps_and_a_deleted_session_frees_its_space(tmp_path, rng):
+    with serving(tmp_path) as api:
+        session, sizes = table_session(api, 20_000), []
+        for _ in range(300):
+            session("POST", "/step", loss="loss", inputs={"ids": rng.integers(0, 20_000, 100).tolist()})
+            sizes.append(sql(tmp_path, "SELECT sum(length(data)) FROM pieces")[0][0])
+        assert max(sizes) < 1.26 * sizes[0]
+        assert sizes != sorted(sizes)
+        session("DELETE")
+        assert api.gauge("gradwire_store_bytes") < sizes[0] / 10
+
+
+def test_a_full_disk_undoes_the_change_and_harms_nothing_else(tmp_path):
+    with serving(tmp_path) as api:
+        small, large = api.session(COUNTER, CLIMB), table_session(api, 20_000)
+        before, version = large.checkpoint(), large("GET")["version"]
+        api.service.store._cursor.execute(f"PRAGMA max_page_count = {sql(tmp_path, 'PRAGMA page_count')[0][0] + 10}")
+        key = {"Idempotency-Key": "k"}
+        reply = large.send("POST", "/step", key, loss="loss", inputs={"ids": [1]})
+        assert (refused(reply, 503)["code"], reply.headers["retry-after"]) == ("disk_full", "300")
+        assert (large.checkpoint(), large("GET")["version"]) == (before, version)
+        job = large("POST", "/jobs?wait=60", kind="train", loss="loss", steps=5, inputs={"ids": [1]})
+        assert (job["status"], job["error"]["code"]) == ("failed", "disk_full")
+        assert (large("GET", f"/jobs/{job['id']}"), large.checkpoint()) == (job, before)
+        assert small("POST", "/step", loss="loss")["steps"] == 1
+        huge = [node("w", "parameter", shape=[10**6], init=NORMAL)]
+        assert refused(api.send("POST", "/v1/sessions", key, nodes=huge, id="huge"), 503)["code"] == "disk_full"
+        refused(api.at("huge").send("GET"), 404)
+        api.service.store._cursor.execute("PRAGMA max_page_count = 1000000")
+        assert large("POST", "/step", key, loss="loss", inputs={"ids": [1]})["steps"] == 1
+        assert api("POST", "/v1/sessions", key, nodes=huge, id="huge")["version"] == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE pieces SET data = zeroblob(length(data)) WHERE session = 'hurt' AND name = 'w'",
+        "UPDATE pieces SET label = 7 WHERE session = 'hurt' AND name = 'w'",
+        "UPDATE pieces SET name = 'v' WHERE session = 'hurt' AND name = 'w'",
+        "DELETE FROM pieces WHERE session = 'hurt' AND name LIKE '%/optimizer/%'",
+        "DELETE FROM pieces WHERE session = 'hurt'",
+    ],
+)
+def test_damage_is_noticed_and_stays_with_its_session(tmp_path, damage):
+    with serving(tmp_path) as api:
+        for name in ("hurt", "sound"):
+            api.session(COUNTER, CLIMB, id=name)("POST", "/step", loss="loss")
+    sql(tmp_path, damage)
+    with serving(tmp_path) as api:
+        assert refused(api.at("hurt").send("GET", "/tensors"), 503)["code"] == "damaged"
+        assert api.at("sound")("POST", "/step", loss="loss")["steps"] == 2
+        api.at("hurt")("DELETE")
+        assert api.session(COUNTER, id="hurt")("GET")["steps"] == 0
+
+
+def test_a_file_that_is_no_database_or_is_from_a_later_release_is_left_alone(tmp_path):
+    with serving(tmp_path):
+        pass
+    sql(tmp_path, "UPDATE alembic_version SET version_num = '99'")
+    with pytest.raises(StorageError, match="format 99"), serving(tmp_path):
+        pass
+    (tmp_path / "gradwire.sqlite").write_bytes(b"not this" * 1000)
+    with pytest.raises(StorageError, match="damaged"), serving(tmp_path):
+        pass
+    assert (tmp_path / "gradwire.sqlite").read_bytes() == b"not this" * 1000
+
+
+def test_a_second_server_on_a_folder_is_refused(tmp_path):
+    with serving(tmp_path):
+        second = subprocess.run([COMMAND, "serve", "--port", "0", "--data", tmp_path], capture_output=True, text=True)
+    assert (second.returncode, second.stderr) == (2, f"gradwire: another server is using the data folder {tmp_path}\n")
+
+
+def test_the_migrations_make_the_schema():
+    engine = create_engine("sqlite://")
+    with engine.begin() as connection:
+        migrate(connection)
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+    engine.dispose()
+
+
+def test_a_backup_of_a_running_server_opens(tmp_path):
+    (tmp_path / "backup").mkdir()
+    with serving(tmp_path / "live", sync=True) as api:
+        api.session(COUNTER, CLIMB, id="s")("POST", "/step", loss="loss")
+        sql(tmp_path / "live", f"VACUUM INTO '{tmp_path}/backup/gradwire.sqlite'")
+    with serving(tmp_path / "backup") as api:
+        assert api.at("s")("GET", "/tensors")["tensors"] == {"w": 1}
+
+
+def test_idle_sessions_leave_memory_and_what_has_a_time_to_live_expires(tmp_path):
+    with serving(tmp_path, idle_seconds=0.01, tape_seconds=0.01) as api:
+        idle, fleeting = api.session(COUNTER, CLIMB), api.session(COUNTER, CLIMB, durable=False)
+        working = api.session(COUNTER, CLIMB, ttl=2)
+        job = working("POST", "/jobs", kind="train", loss="loss", steps=10**12)
+        tape = idle("POST", "/forward", outputs=["loss"], keep=True)["tape"]
+        brief = api.session(COUNTER, ttl=2)
+        eventually(lambda: (api.gauge("gradwire_sessions"), api.gauge("gradwire_sessions_in_memory")) == (3, 2))
+        refused(brief.send("GET"), 404)
+        assert refused(idle.send("POST", "/backward", of="loss", tape=tape), 404)["code"] == "unknown_tape"
+        assert [session("POST", "/step", loss="loss")["steps"] for session in (idle, fleeting)] == [1, 1]
+        assert working("DELETE", f"/jobs/{job['id']}")["status"] == "cancelled"

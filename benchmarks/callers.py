@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 import numpy as np
+import with_gradwire
 from harness import heading, row, seconds, server
 from round_trips import HEADERS, POINT, small_session
 from websockets.asyncio.client import connect
@@ -25,22 +26,13 @@ SPAN = 0.5
 ROUNDS = 5
 
 
-def _network(client: gw.Client, sizes: list[int], rows: int) -> gw.Session:
-    work = classifier(sizes, rows)
-    tensors = {name: gw.parameter(name, value) for name, value in work.parameters.items()}
-    tensors |= {name: gw.input(name, value=value) for name, value in work.data.items()}
-    session = client.session(work.loss(gw, **tensors).named("loss"), dtype="float32")
-    session.set_optimizer(gw.optim.Adam(lr=1e-5))
-    return session
-
-
 def _gradient(client: gw.Client) -> Callable[[], object]:
     session = small_session(client)
     return lambda: session.backward("loss", inputs={"w": POINT})
 
 
 def _step(client: gw.Client) -> Callable[[], object]:
-    session = _network(client, [256, 256, 10], 512)
+    session = with_gradwire.session(client, classifier([256, 256, 10], 512))
     return lambda: session.step("loss")
 
 
@@ -102,8 +94,8 @@ def _report(name: str, rate: Callable[[int], float]) -> None:
 
 
 def latency(client: gw.Client) -> None:
-    small, own = small_session(client), _network(client, [64, 128, 10], 32)
-    large = _network(client, [784, 512, 512, 10], 256)
+    small, own = small_session(client), with_gradwire.session(client, classifier([64, 128, 10], 32))
+    large = with_gradwire.session(client, classifier([784, 512, 512, 10], 256))
     body = encode_msgpack({"of": "loss", "inputs": {"w": POINT}})
     forward = encode_msgpack({"outputs": ["loss"]})
 
@@ -117,6 +109,10 @@ def latency(client: gw.Client) -> None:
             "Another session, by the Python client": (large, lambda: small.backward("loss", inputs={"w": POINT})),
             "The job's own small model, by httpx": (own, lambda: http.post(f"{own.id}/forward", content=forward)),
             "The same by the Python client": (own, lambda: own.forward("loss")),
+            "A bias of the job's own large model, by httpx": (
+                large,
+                lambda: http.get(f"{large.id}/tensors?names=layer2_bias"),
+            ),
         }
         heading(["Median µs of a small call", "Idle", "Beside a job", "Ratio"])
         for name, (busy, call) in cases.items():

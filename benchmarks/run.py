@@ -4,7 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPTS = ("training", "tables", "derivatives", "round_trips", "callers", "start_up", "compiling", "memory")
+SCRIPTS = (
+    "training",
+    "tables",
+    "derivatives",
+    "round_trips",
+    "callers",
+    "durability",
+    "start_up",
+    "compiling",
+    "memory",
+)
 
 if __name__ == "__main__":
     for name in SCRIPTS:  # a process each, so that no library's threads linger

@@ -7,6 +7,7 @@ from gradwire_engine.codegen.library import GeneratedKernel
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.plan import Plan
+from gradwire_engine.compiler.program import Run
 from gradwire_engine.compiler.statements import View
 from gradwire_engine.core.allowance import Allowance
 from gradwire_engine.core.errors import LimitError
@@ -14,9 +15,12 @@ from gradwire_engine.core.memory import copied
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Context, Model
 from gradwire_engine.model.queries import Backward, Forward
+from gradwire_engine.model.stepping import Descend
+from gradwire_engine.nn.optimizers import SGD
 from gradwire_engine.primitives.base import Placeholder
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.runtime.timing import Timing
+from gradwire_engine.solvers.history import History
 from support.graphs import assert_close, formulas, leaves, model_of, node, value
 
 EXTENTS = st.sampled_from([2, 5, 6, 7, 16, 17, 63, 65, 200, 257, 520])
@@ -159,16 +163,24 @@ def test_a_cheap_value_is_computed_again_and_not_kept(rng):
     assert_close(model.forward(["y"], Context())["values"]["y"], np.sum(np.tanh(x @ x * 3) @ x * (x @ x) ** 2 * 3))
 
 
-def test_a_run_of_many_passes_ends_after_one_while_a_pause_is_asked():
-    model = model_of("2 * x", {"x": [1, 2]})
-    program = model.program(Forward(("y",)), Context())
-    arrays = model.arrays(program, Context(), {})
+def test_a_run_that_pauses_whenever_it_can_ends_the_same_even_on_copies():
+    loop = node("loop", "scan", carry={"h": "w"}, length=700, body=formulas(g="sin(h) + w"), next={"h": "g"})
+    paused, plain = (model_of("sum(loop.h^2)", {"w": [0.1, 0.2]}, nodes=[loop]) for _ in range(2))
+    for model in (paused, plain):
+        model.set_optimizer(SGD(lr=0.01))
+    after = [plain.read()["w"].tolist()]
+    for _ in range(3):
+        plain.descend("y", (), Context())
+        after.append(plain.read()["w"].tolist())
+    program, pauses = paused.program(Descend("y", (), paused.descent.rule), Context()), 0
+    run = Run(program, 3)
     with Allowance() as allowance:
         allowance.pause(True)
-        assert program.repeat(100, arrays, {}, None, pausing=True).passes == 1
-        assert program.repeat(100, arrays, {}, None).passes == 100
-        allowance.pause(False)
-        assert program.repeat(100, arrays, {}, None, pausing=True).passes == 100
+        while run.done < 3:
+            assert run.go(paused.arrays(program, Context(), paused.descent.scalars()), None, pausing=True) is None
+            assert paused.read()["w"].tolist() == after[run.done]
+            pauses += 1
+    assert pauses > 9
 
 
 @pytest.mark.parametrize(("alone", "helped", "share"), [(40e-6, 70e-6, 0), (70e-6, 40e-6, 1), (1e-3, 2e-3, 1)])
@@ -185,3 +197,12 @@ def test_a_repeated_call_follows_new_resident_shapes():
     assert model.forward(["y"], Context())["values"]["y"] == 3
     model.assign({"x": [1, 2, 3]})
     assert model.forward(["y"], Context())["values"]["y"] == 6
+
+
+def test_a_history_does_not_depend_on_how_its_steps_were_sliced(rng):
+    curve, whole, sliced = rng.random(9000), History(()), History(())
+    whole.add([curve])
+    for part in np.split(curve, np.sort(rng.integers(1, 9000, 40))):
+        sliced.add([part])
+    assert sliced.points() == whole.points()
+    assert whole.points()[0] == {"step": 16, "loss": pytest.approx(curve[:16].mean()), "metrics": None}

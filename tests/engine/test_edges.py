@@ -123,3 +123,9 @@ def test_float32_sums_do_not_drift(shape):
     axis = int(np.argmax(shape))
     sums = value(f"sum(x, axis={axis})", x=np.full(shape, 0.1, "float32"))
     assert (sums == np.float32(shape[axis] * float(np.float32(0.1)))).all()
+
+
+def test_attention_with_no_keys_gives_zeros_and_one_that_overflows_gives_nan():
+    q, none = np.ones((2, 3)), np.zeros((0, 3))
+    assert value("attention(q, k, k)", q=q, k=none).tolist() == [[0, 0, 0]] * 2
+    assert np.isnan(value("attention(q * 1e200, -q * 1e200, q)", q=q)).all()

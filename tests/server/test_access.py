@@ -83,6 +83,8 @@ def test_the_log_is_json_with_request_ids_and_no_keys(guarded, calls):
     reply = api.send("GET", '/v1/sessions/a%0A{"forged":1}', {"X-Request-Id": "trace-1"})
     assert reply.headers["x-request-id"] == "trace-1"
     api.send("GET", f"/v1/sessions?key={RED}")
+    with pytest.raises(InvalidStatus):
+        connect(guarded.url.replace("http", "ws") + f"/v1/channel?key={RED}", proxy=None)
     made = calls(BLUE + "!").send("GET", "/v1/sessions", {"X-Request-Id": "no spaces"}).headers["x-request-id"]
     assert re.fullmatch("[0-9a-f]{16}", made)
     eventually(lambda: made in guarded.log.read_text())

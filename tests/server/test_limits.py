@@ -3,6 +3,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import msgpack
 import pytest
 from websockets.sync.client import connect
 
@@ -44,6 +45,7 @@ def test_a_body_is_limited_as_stated_as_sent_and_as_unpacked(strict):
         ([zeros("y", 500_000), zeros("z", 500_000)], 413, "would hold 7.6 MiB"),
         ([zeros("x", 700, 1), *formulas(y="(x + x.T) @ (x - x.T)")], 413, "this call needs"),
         ([zeros(f"y{k or ''}", 1) for k in range(501)], 413, "501 nodes"),
+        (formulas(y="1" + " + 1" * 1000), 413, "at most 4,000 characters"),
         (formulas(y="(" * 11 + "1" + ")" * 11), 422, "more than 10 deep"),
         ([node("y", "arange", stop=json.loads("[" * 12 + "]" * 12))], 422, "more than 10 deep"),
         ([zeros("x", 2, 1), *formulas(y="sum(sin(broadcast_to(x, shape=[2, 2**46])))")], 413, "cannot be divided"),
@@ -68,6 +70,7 @@ def test_a_session_cannot_outgrow_its_limit_in_any_way(strict):
         ("POST", "/grow", {"rows": {"table": 110}}),
         ("PATCH", "/tensors", {"tensors": {"x": [0] * 100_000}}),
         ("POST", "/step", {"loss": "loss"}),
+        ("POST", "/backward", {"of": "loss", "accumulate": True}),
     ):
         assert "would hold" in refused(session.send(method, route, **body), 413)["detail"]
     assert session.checkpoint() == before
@@ -93,7 +96,8 @@ def test_a_call_stops_when_its_caller_leaves():
             api.http.post(f"{session.path}/step", json={"loss": "slow"}, timeout=0.5)
         eventually(lambda: api.gauge("gradwire_calls") == 0)
         with connect(api.url.replace("http", "ws") + "/v1/channel", proxy=None) as channel:
-            channel.send(json.dumps({"method": "POST", "path": f"{session.path}/step", "body": {"loss": "slow"}}))
+            for _ in range(40):
+                channel.send(json.dumps({"method": "POST", "path": f"{session.path}/step", "body": {"loss": "slow"}}))
             eventually(lambda: api.gauge("gradwire_calls") == 1)
         eventually(lambda: api.gauge("gradwire_calls") == 0)
         assert session("POST", "/step", loss="loss")["steps"] == 1
@@ -131,6 +135,12 @@ def test_a_tenant_has_its_share_of_sessions_and_jobs():
 def test_idle_sessions_make_room_when_memory_is_short(tmp_path):
     with Process(tmp_path, max_memory="90MiB") as server, httpx.Client(base_url=server.url, trust_env=False) as http:
         api, large = Calls(http), [zeros("w", 3_000_000)]  # 23 MiB, and twice that more while it is drawn
+        for content_type, flat in (
+            ("json", json.dumps([0] * 5_000_000).encode()),
+            ("msgpack", msgpack.packb([0] * 5_000_000)),
+        ):
+            headers = {"Content-Type": f"application/{content_type}", "Content-Encoding": "gzip"}
+            refused(http.post("/v1/sessions", content=gzip.compress(flat), headers=headers), 413)
         first = api.session(large)
         assert refused(api.send("POST", "/v1/sessions", nodes=large), 503)["code"] == "no_memory"
         eventually(lambda: api.send("POST", "/v1/sessions", nodes=large).is_success)
@@ -139,3 +149,8 @@ def test_idle_sessions_make_room_when_memory_is_short(tmp_path):
             "the server has 90 MiB"
             in refused(api.send("POST", "/v1/sessions", nodes=[zeros("w", 10**8)]), 413)["detail"]
         )
+
+
+def test_very_many_empty_rows_come_packed(strict):
+    reply = strict("POST", "/v1/evaluate", nodes=[zeros("y", 10**12, 0)], outputs=["y"])
+    assert reply["values"]["y"] == {"dtype": "float64", "shape": [10**12, 0], "data": ""}

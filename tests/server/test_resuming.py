@@ -70,3 +70,12 @@ def test_a_job_is_cancelled_in_the_middle_of_an_endless_step(parallel):
         cancelled = session("DELETE", f"/jobs/{job['id']}")
         assert (cancelled["status"], cancelled["result"]["steps"]) == ("cancelled", 0)
         assert session.checkpoint() == before
+
+
+def test_reads_go_on_and_changes_are_refused_in_the_middle_of_an_endless_step():
+    with serving() as api:
+        session = api.session([*COUNTER, *ENDLESS, *formulas(slow="loss + stop_gradient(endless.h)")], CLIMB)
+        version = session("POST", "/jobs", kind="train", loss="slow", steps=5)["version"]
+        for _ in range(5):
+            assert session("GET", "/tensors") == {"tensors": {"w": 0}, "version": version}
+        assert session.refusal(409, "POST", "/step", loss="loss")["code"] == "job_running"

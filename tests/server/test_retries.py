@@ -94,8 +94,8 @@ def test_a_retry_may_come_by_the_other_way_in(session, url):
 
 
 def test_receipts_are_bounded_and_replies_go_before_keys(tmp_path, monkeypatch):
-    def step(api, number):
-        return api.at("s").send("POST", "/step", {"Idempotency-Key": str(number)}, loss="loss")
+    def step(api, number, **more):
+        return api.at("s").send("POST", "/step", {"Idempotency-Key": str(number), **more}, loss="loss")
 
     monkeypatch.setattr(receipts, "KEPT", 8)
     monkeypatch.setattr(receipts, "REPLY_BYTES", 300)
@@ -105,6 +105,7 @@ def test_receipts_are_bounded_and_replies_go_before_keys(tmp_path, monkeypatch):
     with serving(tmp_path) as api:
         assert step(api, 19).json() == replies[19]
         assert refused(step(api, 12), 409)["code"] == "already_applied"
+        assert refused(step(api, 11, **{"Retry-Age": "600"}), 409)["code"] == "outcome_unknown"
         assert step(api, 11).json()["steps"] == 21
 
 

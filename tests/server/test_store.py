@@ -1,7 +1,10 @@
+import resource
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing
 
+import httpx
 import numpy as np
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -12,7 +15,7 @@ from gradwire_server.protocol.problems import StorageError
 from gradwire_server.store.migrations import migrate
 from gradwire_server.store.schema import metadata
 from support.graphs import CLIMB, COUNTER, formulas, node
-from support.server import COMMAND, eventually, refused, serving
+from support.server import COMMAND, Calls, Process, eventually, refused, serving
 
 NORMAL = {"kind": "normal"}
 MIXED = [
@@ -104,9 +107,9 @@ def test_a_step_stores_its_rows_and_neither_the_table_nor_the_data(tmp_path):
         for ids in ([1], [2, 3], [49_999]):
             session("GET", "/tensors?names=table&tensors=packed")  # after which a step works on a copy
             session("POST", "/step", loss="loss", inputs={"ids": ids})
-        assert keeper_of(api, "s")._contents.latest_bytes < 16_000
+        assert keeper_of(api, "s").residence.contents.latest_bytes < 16_000
         session("POST", "/jobs?wait=60", kind="train", loss="loss", steps=50, inputs={"ids": [5, 6]})
-        assert keeper_of(api, "s")._contents.latest_bytes < 32_000
+        assert keeper_of(api, "s").residence.contents.latest_bytes < 32_000
 
 
 def test_the_store_does_not_grow_with_the_steps_and_a_deleted_session_frees_its_space(tmp_path, rng):
@@ -211,3 +214,46 @@ def test_idle_sessions_leave_memory_and_what_has_a_time_to_live_expires(tmp_path
         assert refused(idle.send("POST", "/backward", of="loss", tape=tape), 404)["code"] == "unknown_tape"
         assert [session("POST", "/step", loss="loss")["steps"] for session in (idle, fleeting)] == [1, 1]
         assert working("DELETE", f"/jobs/{job['id']}")["status"] == "cancelled"
+
+
+def test_a_tape_from_before_a_table_grew_accumulates_into_the_grown_one(tmp_path):
+    with serving(tmp_path) as api:
+        session = api.session([node("w", "parameter", value=[1, 2]), *formulas(loss="sum(w^2)")], id="s")
+        tape = session("POST", "/forward", outputs=["loss"], keep=True)["tape"]
+        session("POST", "/grow", rows={"w": 3})
+        session("POST", "/backward", of="loss", tape=tape, accumulate=True)
+    with serving(tmp_path) as api:
+        assert api.at("s")("GET", "/gradients")["gradients"] == {"w": [2, 4, 0]}
+
+
+def test_a_deleted_session_gives_its_memory_back_at_once(tmp_path):
+    with serving(tmp_path) as api:
+        levels = []
+        for _ in range(3):
+            session = table_session(api, 50_000)
+            session("POST", "/step", loss="loss", inputs={"ids": [1]})
+            session("DELETE")
+            levels.append(api.gauge("gradwire_memory_bytes"))
+        assert levels[-1] <= levels[0]
+
+
+def test_large_results_of_jobs_do_not_pile_up(tmp_path):
+    with serving(tmp_path) as api:
+        session = api.session([node("w", "parameter", shape=[400_000], init=NORMAL), *formulas(loss="sum(w^2)")])
+        request = {"kind": "minimize", "loss": "loss", "method": "CG", "max_iterations": 1}
+        jobs = [session("POST", "/jobs?wait=60&tensors=packed", **request)["id"] for _ in range(3)]
+        assert [session.send("GET", f"/jobs/{job}").status_code for job in jobs] == [404, 200, 200]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's files")
+def test_a_store_that_has_filled_its_disk_can_be_emptied(tmp_path):
+    with Process(tmp_path) as server, httpx.Client(base_url=server.url, trust_env=False) as http:
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (12 << 20, 12 << 20))
+        api, nodes = Calls(http), [node("w", "parameter", shape=[200_000], init=NORMAL)]
+        for filler in (nodes, [node("w", "parameter", shape=[2000], init=NORMAL)]):
+            while (reply := api.send("POST", "/v1/sessions", nodes=filler)).is_success:
+                pass
+            assert refused(reply, 503)["code"] == "disk_full"
+        for summary in api("GET", "/v1/sessions?limit=1000")["sessions"]:
+            api.at(summary["id"])("DELETE")
+        assert api.session(nodes)("GET")["version"] == 1

@@ -1,8 +1,9 @@
-"""A compiled program: a flat tape of integers over one planned arena."""
+"""A compiled program, which is a flat tape of integers over one planned arena; and a run of one."""
 
 import array
 import math
 import time
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from gradwire_engine.core.memory import address, allocate, check_bytes, copied, 
 from gradwire_engine.runtime import runner
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.runtime.timing import Timing
-from gradwire_engine.runtime.workspace import workspace
+from gradwire_engine.runtime.workspace import Workspace, workspace
 
 _QUICK_SECONDS = 300e-6
 _SMALL_BYTES = 64 << 10
@@ -42,12 +43,6 @@ class Port(NamedTuple):
         return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
 
-class Outcome(NamedTuple):
-    passes: int
-    results: dict[ResultKey, Array]
-    error: GradwireError | Stopped | None
-
-
 class Program:
     """Any number of threads can run it at once."""
 
@@ -58,7 +53,7 @@ class Program:
         results: Mapping[ResultKey, Port],
         bases: int,
     ) -> None:
-        self.inputs, self.results, self._bases = inputs, results, bases
+        self.inputs, self.results, self.bases = inputs, results, bases
         offsets, self.arena_size = plan_arena(instructions)
         check_bytes(self.arena_size + sum(port.size for port in results.values()), "this call")
         generated = kernels_for(i.kernel for i in instructions if isinstance(i.kernel, Structure))
@@ -66,8 +61,8 @@ class Program:
         """Keeps their code loaded."""
         self.is_parallel = any(instruction.chunks > 1 for instruction in instructions)
         self._has_small_results = sum(port.size for port in results.values()) <= _SMALL_BYTES
-        self._timing = Timing()
-        self._failures: dict[int, Callable[[int], GradwireError]] = {}
+        self.timing = Timing()
+        self.failures: dict[int, Callable[[int], GradwireError]] = {}
         tape: list[int] = []
         state, commits = {port.base for port in inputs.values() if port.written}, []
         for instruction, kernel in zip(instructions, self.kernels, strict=True):
@@ -82,15 +77,16 @@ class Program:
             if any(view.buffer.base in state for view in instruction.writes):
                 commits.append(len(tape))
             if instruction.failure:
-                self._failures[len(tape)] = instruction.failure
+                self.failures[len(tape)] = instruction.failure
             tape += (kernel.address, instruction.chunks, instruction.length, *words)
         self._tape = np.array(tape, np.int64)
-        self._tape_words = address(self._tape), min(commits, default=len(tape)), len(tape)
+        self.extent = address(self._tape), min(commits, default=len(tape)), len(tape)
+        """The tape's address, where it first writes state, and its length."""
 
     @property
     def is_quick(self) -> bool:
         """Whether a run takes less time than handing it to another thread would cost."""
-        return self._has_small_results and self._timing.least < _QUICK_SECONDS
+        return self._has_small_results and self.timing.least < _QUICK_SECONDS
 
     @property
     def weight(self) -> int:
@@ -98,65 +94,75 @@ class Program:
         return 4 * self._tape.nbytes
 
     def run(self, arrays: Mapping[Any, Array], team: Team | None = None) -> dict[ResultKey, Array]:
-        results = {key: allocate(port.shape, port.dtype) for key, port in self.results.items()}
-        _, error = self._execute(1, arrays, {}, results, team, None, pausing=False)
-        if error:
+        run = Run(self)
+        if error := run.go(arrays, team):
             raise error
-        return results
+        return run.results
 
-    def repeat(
-        self,
-        passes: int,
-        arrays: Mapping[Any, Array],
-        streams: Mapping[Any, Array],
-        team: Team | None,
-        threads: int | None = None,
-        *,
-        pausing: bool = False,
-    ) -> Outcome:
-        """Run up to `passes` times in one call to the runner. Each stream, and each result, has a row a pass.
 
-        If `pausing`, the run ends early when the allowance asks for a pause.
+class Run:
+    """One pass of a program; or many, for each of which the `streams` and the results have a row."""
+
+    def __init__(self, program: Program, passes: int | None = None, streams: Mapping[Any, Array] = {}) -> None:
+        self._program, self._streams, self._rows = program, streams, () if passes is None else (passes,)
+        self.passes, self.done, self._position = passes or 1, 0, 0
+        self.results = {key: allocate(self._rows + port.shape, port.dtype) for key, port in program.results.items()}
+        self._held: list[Array] = []
+        self._space: Workspace | None = None
+        self._table = table = array.array("q", bytes(16 * program.bases))
+        for key, port in program.results.items():
+            result = self.results[key]
+            table[port.base], table[program.bases + port.base] = address(result), result.nbytes // self.passes
+
+    def go(
+        self, arrays: Mapping[Any, Array], team: Team | None, threads: int | None = None, *, pausing: bool = False
+    ) -> GradwireError | Stopped | None:
+        """To the end, or to a failure. If `pausing`, it returns early when the allowance asks, with whole passes made.
+
+        It can then go on, with the same arrays or with copies of those that it writes.
         """
-        results = {key: allocate((passes, *port.shape), port.dtype) for key, port in self.results.items()}
-        done, error = self._execute(passes, arrays, streams, results, team, threads, pausing)
-        return Outcome(done, results, error)
+        program, allowance, start = self._program, current_allowance(), time.perf_counter()
+        self._point_at(arrays)
+        space = self._space = self._space or workspace(program.arena_size)
+        self._table[ARENA], bases, first = space.arena, self._table.buffer_info()[0], self._position
+        (tape, commit, end), stop, pause = program.extent, allowance.stop_at, allowance.pause_at if pausing else 0
+        helpers = team.seats(threads) if team and program.is_parallel and program.timing.wants_helpers() else _ALONE
+        with helpers as (board, seats):
+            passes = self.passes - self.done
+            done = runner.run(
+                tape, first, commit, end, bases, program.bases, passes, stop, pause, board, seats, space.scratch
+            )
+        number, self._position = space.words[:2].tolist()
+        self.done += max(done, ~done)
+        if done < 0 or self.done == self.passes:
+            space.release()
+        if done < 0:
+            return Stopped() if self._position == runner.STOPPED else program.failures[self._position](number)
+        if done and first == self._position == 0:
+            program.timing.record((time.perf_counter() - start) / done, seats > 1)
+        return None
 
-    def _execute(
-        self,
-        passes: int,
-        arrays: Mapping[Any, Array],
-        streams: Mapping[Any, Array],
-        results: Mapping[ResultKey, Array],
-        team: Team | None,
-        threads: int | None,
-        pausing: bool,
-    ) -> tuple[int, GradwireError | Stopped | None]:
-        slots, held = self._bases, []
-        table = array.array("q", bytes(16 * slots))
-        for slot, port in self.inputs.items():
-            if slot in streams:
-                given, shape, table[slots + port.base] = streams[slot], (passes, *port.shape), port.size
+    def _point_at(self, arrays: Mapping[Any, Array]) -> None:
+        table, is_resumed = self._table, self._space is not None
+        for slot, port in self._program.inputs.items():
+            if is_resumed and not port.written:
+                continue
+            if slot in self._streams:
+                given, shape = self._streams[slot], self._rows + port.shape
+                table[self._program.bases + port.base] = port.size
             else:
                 given, shape = arrays[slot], port.shape
             if given.shape != shape or given.dtype != port.dtype:
                 raise TypeError(f"{slot} must be {port.dtype}{shape}, got {given.dtype}{given.shape}")
             if not is_readable(given):
                 assert not port.written, f"{slot} is changed in place, so it must come from allocate"
-                held.append(given := copied(given))
-            table[port.base] = address(given)
-        for key, port in self.results.items():
-            table[port.base], table[slots + port.base] = address(results[key]), results[key].nbytes // passes
-
-        start, allowance = time.perf_counter(), current_allowance()
-        helpers = team.seats(threads) if team and self.is_parallel and self._timing.wants_helpers() else _ALONE
-        with workspace(self.arena_size) as space, helpers as (board, seats):
-            table[ARENA], bases = space.arena, table.buffer_info()[0]
-            tape, commit, end = self._tape_words
-            stop, pause = allowance.stop_at, allowance.pause_at if pausing else 0
-            done = runner.run(tape, commit, end, bases, slots, passes, stop, pause, board, seats, space.scratch)
-            if done < 0:
-                number, place = space.words[:2].tolist()
-                return ~done, Stopped() if place == runner.STOPPED else self._failures[place](number)
-        self._timing.record((time.perf_counter() - start) / done, seats > 1)
-        return done, None
+                given = copied(given)
+            if table[port.base] != (place := address(given)):
+                table[port.base] = place
+                self._held.append(given)
+        if len(self._held) > len(self._program.inputs):
+            # An array that was replaced stays for as long as a loop is part way through it.
+            places = sorted(table[: self._program.bases])
+            self._held = [
+                x for x in self._held if bisect(places, address(x) + x.nbytes) > bisect(places, address(x) - 1)
+            ]

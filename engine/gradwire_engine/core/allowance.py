@@ -61,7 +61,7 @@ class Allowance:
         self._signals[0] = 1
 
     def pause(self, asked: bool) -> None:
-        """While this is asked, a run of many passes ends after the one that it is in."""
+        """While this is asked, a run that can go on later returns as soon as the state is whole."""
         self._signals[1] = asked
 
     def check(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire_engine import ops
 from gradwire_engine.core.allowance import current_allowance
-from gradwire_engine.core.errors import GraphError, quote, unknown
+from gradwire_engine.core.errors import GraphError, LimitError, quote, unknown
 from gradwire_engine.core.operation import ALIASES, OPERATIONS, Result
 from gradwire_engine.core.scope import current_scope
 from gradwire_engine.core.tensor import OPERATORS, Number, Tensor
@@ -63,10 +63,13 @@ _HINTS = {
     **dict.fromkeys(["not", "!"], "use ~, as in ~(a > 0)"),
     "=": "a formula is only the right-hand side, and == compares",
 }
+_CHARACTERS_A_NODE = 8
 
 
 class Formula:
     def __init__(self, text: str) -> None:
+        if len(text) > (most := current_allowance().limits.nodes * _CHARACTERS_A_NODE):
+            raise LimitError(f"a formula has at most {most:,} characters; split it into several nodes")
         self.text, self.tokens = text, tokenize(text)
 
     def references(self) -> list[str]:
@@ -186,7 +189,7 @@ class _Reader:
         if name in _HINTS:
             raise self.unexpected(token, "a name")
         owner, _, method = name.rpartition(".")
-        if name[0].isdecimal() and (factor := name.lstrip("0123456789.")) in self.names:
+        if name[:1].isdecimal() and (factor := name.lstrip("0123456789.")) in self.names:
             raise self.error(token, f"a product needs its sign: {name.removesuffix(factor)} * {factor}")
         if name in (current_scope().size_names or ()):
             raise self.error(token, f"{name} is a size, not a node; as a number, it is size(x, axis=...)")

@@ -68,6 +68,7 @@ class Model:
         if tensors is None:
             self.check_growth(initial.first_bytes(graph))
             self.tensors = initial.first_values(graph, seed)
+        self.assignments = 0
         self.ledger: Ledger | None = None
         """Is told of every write in place."""
         self._touched: dict[str, Array] = {}
@@ -97,6 +98,7 @@ class Model:
         replaced = (self.tensors[name] for name in arrays if name in self.tensors)
         self.check_growth(sum(x.nbytes for x in arrays.values()) - sum(x.nbytes for x in replaced))
         self.tensors |= arrays
+        self.assignments += 1
         self._recent = {}
 
     def grow(self, rows: Mapping[str, int]) -> None:

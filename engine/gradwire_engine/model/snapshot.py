@@ -96,7 +96,9 @@ def restored(head: Head, parts: Sequence[Any], arrays: Mapping[str, Array], team
             slot = Slot("state", name, part)
             is_count = slot == FACTOR or (name in graph.leaves and part == "step")
             shape, dtype = ((), "float64") if is_count else (graph[name].shape, graph[name].dtype)
-            descent.state[slot] = _fitting(arrays, key, shape, dtype)
+            descent.state[slot] = array = _fitting(arrays, key, shape, dtype)
+            if part == "step" and not 0 <= array < 2**53:
+                raise GraphError(f"the tensor {quote(key)} counts steps, and is {array}")
     for name in graph.trainable:
         if (values := arrays.get(_ACCUMULATED + name)) is not None:
             rows = arrays.get(f"{_ACCUMULATED}{name}/rows")

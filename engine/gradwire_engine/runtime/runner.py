@@ -32,6 +32,7 @@ _FINISHED = LINE
 IN_USE = 2 * LINE  # how many seats
 SEATS = 3 * LINE  # a line each: how many chunks are left, and where the seat's run ends
 
+_LEAST_EFFORT = 500  # in squares of chunks, before a pause; so that a run gets on, however many ask for one
 _SPINS = 2000
 _IDLE_YIELDS = 2000
 
@@ -94,9 +95,10 @@ def assist(board: int, seats: int, seat: int, scratch: int) -> int:
     return 0
 
 
-@entry_point(11)
+@entry_point(12)
 def run(
     tape: int,
+    at: int,
     commit: int,
     end: int,
     bases: int,
@@ -108,16 +110,19 @@ def run(
     seats: int,
     scratch: int,
 ) -> int:
-    """Run a tape `passes` times, and return how many passes were completed.
+    """Run a tape `passes` times, the first from the position `at`, and return how many passes were completed.
 
-    `bases` holds `slots` addresses, then what each advances by after a pass. The signal `pause` ends the run after a
-    pass; `stop` ends it between any two chunks before the position `commit`, from which on state is written. If it is
-    stopped or an instruction fails, the result is complemented, and scratch's second word says where.
+    `bases` holds `slots` addresses, then what each advances by after a pass. State is written from `commit`
+    on. Before that, the signal `stop` is heeded between any two chunks, and `pause` between instructions. Scratch's
+    second word is left with the position to go on from; or, if the result is complemented, with that of the failure.
     """
-    words, table = pointer(tape, np.int64), pointer(bases, np.int64)
+    words, table, report = pointer(tape, np.int64), pointer(bases, np.int64), pointer(scratch, np.int64)
+    effort = 0
     for done in range(passes):
-        at = 0
         while at < end:
+            if at < commit and (done > 0 or effort > _LEAST_EFFORT) and _is_set(pause):
+                report[1] = at
+                return done
             chunks, status, heeded = words[at + 1], OK, stop if at < commit else 0
             if chunks == 1:
                 status = call(words[at], (tape + 8 * (at + HEADER), bases, 0, scratch))
@@ -128,12 +133,12 @@ def run(
                     if not _is_set(heeded):
                         call(words[at], (tape + 8 * (at + HEADER), bases, chunk, scratch))
             if status < 0 or _is_set(heeded):
-                pointer(scratch, np.int64)[1] = at if status < 0 else STOPPED
+                report[1] = at if status < 0 else STOPPED
                 return ~done
-            at += words[at + 2] - status
-        if _is_set(pause):
-            return done + 1
+            at, effort = at + words[at + 2] - status, effort + chunks * chunks
+        at = 0
         for slot in range(slots):
             if table[slots + slot]:
                 table[slot] += table[slots + slot]
+    report[1] = 0
     return passes

@@ -1,7 +1,5 @@
 """The memory that a run needs beyond its inputs and results. Runs reuse it, so they find it in the cache."""
 
-from typing import Self
-
 from gradwire_engine.core.memory import address, allocate
 from gradwire_engine.runtime.native import SCRATCH_BYTES
 
@@ -15,10 +13,7 @@ class Workspace:
         self.words, self._arena = allocate([SCRATCH_BYTES // 8], "int64"), allocate([arena_bytes], "uint8")
         self.scratch, self.arena = address(self.words), address(self._arena)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def release(self) -> None:
         if len(_idle) < _MOST_KEPT and self.arena_bytes <= _LARGEST_KEPT:
             _idle.append(self)
 
@@ -27,7 +22,7 @@ _idle: list[Workspace] = []
 
 
 def workspace(arena_bytes: int) -> Workspace:
-    """One that is the caller's alone, until its block ends."""
+    """One that is the caller's alone, until it is released."""
     try:
         space = _idle.pop()
     except IndexError:

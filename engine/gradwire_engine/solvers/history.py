@@ -20,13 +20,17 @@ class History:
 
     def add(self, curves: Sequence[Array]) -> None:
         """The loss of some more steps, and then each metric."""
-        steps = np.arange(self._steps, self._steps + len(curves[0]))
-        self._steps += len(steps)
+        values = np.array(curves, np.float64)
         with np.errstate(all="ignore"):
-            while self._steps > self._span * MOST_POINTS:
-                self._sums = np.pad(self._sums[:, ::2] + self._sums[:, 1::2], [(0, 0), (0, MOST_POINTS // 2)])
-                self._span *= 2
-            self._sums += [np.bincount(steps // self._span, curve, MOST_POINTS) for curve in curves]
+            while values.size:
+                if self._steps == self._span * MOST_POINTS:
+                    self._sums = np.pad(self._sums[:, ::2] + self._sums[:, 1::2], [(0, 0), (0, MOST_POINTS // 2)])
+                    self._span *= 2
+                count = min(values.shape[1], self._span * MOST_POINTS - self._steps)
+                places = np.arange(self._steps, self._steps + count) // self._span
+                for sums, curve in zip(self._sums, values, strict=True):
+                    np.add.at(sums, places, curve[:count])  # one by one, so that no bit depends on how steps came
+                self._steps, values = self._steps + count, values[:, count:]
 
     def bookmark(self) -> Bookmark:
         return {"span": self._span, "steps": self._steps, "sums": self._sums}

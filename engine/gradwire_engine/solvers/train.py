@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 
 import numpy as np
 
-from gradwire_engine.compiler.program import Outcome, Program
+from gradwire_engine.compiler.program import Program, Run
 from gradwire_engine.core.allowance import Stopped
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GradwireError, GraphError, suggestion
@@ -24,7 +24,7 @@ from gradwire_engine.solvers.history import History
 from gradwire_engine.solvers.settings import MOST_WORKERS, Progress, Train, TrainResult
 from gradwire_engine.solvers.validation import Validator, split
 
-# A synchronous slice ends early, after the step that it is in, when a caller waits. Hogwild's steps interleave.
+# A synchronous slice pauses when a caller waits. Hogwild's steps interleave, so its slices cannot.
 _SLICE_SECONDS = {"synchronous": 0.05, "hogwild": 0.004}
 
 _hogwild_workers = ThreadPoolExecutor(MOST_WORKERS, "gradwire-hogwild")
@@ -47,6 +47,8 @@ class Training:
         self._check_every = (settings.held_out.every or per_epoch) if settings.held_out else self._total
         self._workers = (settings.workers or 1) if settings.parallel == "hogwild" else 1
         self._steps, self._pace = 0, 1
+        self._slice: tuple[Program, list[Run]] | None = None
+        self._seconds = 0.0
         self._loss: float | None = None
         self._history = History(settings.metrics)
         if bookmark:
@@ -105,26 +107,39 @@ class Training:
             self._validator.restore_best()
 
     def _advance(self) -> None:
-        """Take a slice of steps, and at least one. A step that fails changes nothing."""
+        """Go on with a slice of steps, to its end or to a pause. A step that fails changes nothing."""
+        program, runs = self._slice = self._slice or self._next_slice()
+        arrays = self._model.arrays(program, self._context, self._model.descent.scalars())
+        before, start = [run.done for run in runs], time.perf_counter()
+        if self._settings.parallel == "synchronous":
+            errors = [runs[0].go(arrays, self._model.team, self._settings.workers, pausing=True)]
+        else:
+            others = [_hogwild_workers.submit(copy_context().run, run.go, arrays, None) for run in runs[1:]]
+            errors = [runs[0].go(arrays, None), *(other.result() for other in others)]
+        self._seconds += time.perf_counter() - start
+        for run, first in zip(runs, before, strict=True):
+            self._record(run, first)
+        for error in filter(None, errors):
+            if isinstance(error, GradwireError):
+                error.detail = f"training stopped at step {self._steps + 1}, which changed nothing: {error.detail}"
+            raise error
+        if runs[0].done == runs[0].passes:
+            passes, span = sum(run.done for run in runs), _SLICE_SECONDS[self._settings.parallel]
+            if passes == self._pace or self._seconds > span:
+                self._pace = max(self._workers, min(16 * passes, int(self._workers * span * passes / self._seconds)))
+            self._slice, self._seconds = None, 0
+
+    def _next_slice(self) -> tuple[Program, list[Run]]:
+        """A run for each worker."""
         count = min(self._pace, self._total - self._steps, self._check_every - self._steps % self._check_every)
         rows = self._batches.take(self._steps, count) if self._batches else None
         program = self._programs[None if rows is None else rows.shape[1]]
         count = count if rows is None else len(rows)
-        streams = self._streams(program, count) | ({} if rows is None else {ROWS: rows})
-        arrays = self._model.arrays(program, self._context, self._model.descent.scalars())
-
-        start = time.perf_counter()
-        outcomes = self._run(program, count, arrays, streams)
-        passes, seconds = sum(outcome.passes for outcome in outcomes), time.perf_counter() - start
-        span = _SLICE_SECONDS[self._settings.parallel]
-        if passes == self._pace or seconds > span:
-            self._pace = max(self._workers, min(16 * passes, int(self._workers * span * passes / seconds)))
-        for outcome in outcomes:
-            self._record(outcome)
-        for error in filter(None, (outcome.error for outcome in outcomes)):
-            if isinstance(error, GradwireError):
-                error.detail = f"training stopped at step {self._steps + 1}, which changed nothing: {error.detail}"
-            raise error
+        streams, workers = self._streams(program, count) | ({} if rows is None else {ROWS: rows}), self._workers
+        return program, [
+            Run(program, len(range(k, count, workers)), {slot: stream[k::workers] for slot, stream in streams.items()})
+            for k in range(min(workers, count))
+        ]
 
     def _streams(self, program: Program, count: int) -> dict[Slot, Array]:
         seed, first = self._context.key
@@ -134,26 +149,12 @@ class Training:
         }
         return {slot: make() for slot, make in makers.items() if slot in program.inputs}
 
-    def _run(
-        self, program: Program, count: int, arrays: Mapping[Slot, Array], streams: Mapping[Slot, Array]
-    ) -> list[Outcome]:
-        workers = min(self._workers, count)
-        if self._settings.parallel == "synchronous":
-            return [program.repeat(count, arrays, streams, self._model.team, self._settings.workers, pausing=True)]
-
-        def work(worker: int) -> Outcome:
-            own = {slot: stream[worker::workers] for slot, stream in streams.items()}
-            return program.repeat(len(range(worker, count, workers)), arrays, own, None)
-
-        others = [_hogwild_workers.submit(copy_context().run, work, worker) for worker in range(1, workers)]
-        return [work(0), *(other.result() for other in others)]
-
-    def _record(self, outcome: Outcome) -> None:
-        if outcome.passes:
+    def _record(self, run: Run, first: int) -> None:
+        if run.done > first:
             names = self._settings.loss, *self._settings.metrics
-            curves = [outcome.results["values", name][: outcome.passes].ravel() for name in names]
-            self._model.descent.count(outcome.passes)
-            self._steps += outcome.passes
+            curves = [run.results["values", name][first : run.done].ravel() for name in names]
+            self._model.descent.count(run.done - first)
+            self._steps += run.done - first
             self._loss = float(curves[0][-1])
             self._history.add(curves)
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gradwire_engine.compiler.program import Run
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.memory import copied, frozen
@@ -69,7 +70,7 @@ class Validator:
                 self._best_parameters = self._model.read() if stopping.restore_best else {}
 
     def restore_best(self) -> None:
-        self._model.tensors |= self._best_parameters
+        self._model.assign(self._best_parameters)
 
     def bookmark(self) -> Bookmark:
         return {
@@ -98,10 +99,10 @@ class Validator:
             rows = self._batches.take(batch, self._batches.per_epoch - batch)
             program = self._programs[rows.shape[1]]
             arrays = self._model.arrays(program, self._context, {})
-            _, results, error = program.repeat(len(rows), arrays, {ROWS: rows}, self._model.team)
-            if error:
+            run = Run(program, len(rows), {ROWS: rows})
+            if error := run.go(arrays, self._model.team):
                 raise error
             for name in totals:
-                totals[name] += sum(results["values", name].ravel().tolist()) * rows.shape[1]
+                totals[name] += sum(run.results["values", name].ravel().tolist()) * rows.shape[1]
             seen, batch = seen + rows.size, batch + len(rows)
         return {name: total / seen for name, total in totals.items()}

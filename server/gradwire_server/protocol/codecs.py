@@ -27,7 +27,7 @@ _MARK = codecs.BOM_UTF8
 _PIECE = 1 << 20
 _UNCLAIMED = 64 << 10
 _BYTES_A_MARK = {",": 56, "[": 96, "{": 256}
-_MOST_NESTED = 1 << 25
+_MOST_NESTED = 1 << 24
 _STAND_IN = secrets.token_bytes(32)  # never sent, so no caller's data can hold it
 _FIRST_BUFFER = 32 << 10  # the default is so large that each call would map fresh pages
 _NAMES_MSGPACK = re.compile(r"msgpack(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
@@ -151,7 +151,8 @@ def _base64(array: Array) -> object:
 
 
 def _nested(array: Array) -> object:
-    if 0 in array.shape[:-1] or array.size > _MOST_NESTED:  # lists would lose the sizes after a 0, or take gigabytes
+    # Lists would lose the sizes after a 0, or take gigabytes.
+    if 0 in array.shape[:-1] or math.prod(filter(None, array.shape)) > _MOST_NESTED:
         return _base64(array)
     if array.dtype.kind == "f":
         # As doubles: a float32's shortest digits, read as a double by the caller, would be another number.

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, RootModel, WithJsonSchema
+from pydantic import BeforeValidator, Field, RootModel, WithJsonSchema
 
 from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.dtypes import DType, FloatType
@@ -37,11 +37,17 @@ class SeededGraph(GraphDocument):
     """Fixes the parameters' first values, and the draws of training."""
 
 
+def _no_flag(seconds: object) -> object:
+    if isinstance(seconds, bool):  # which would pass for 1
+        raise ValueError(f"expected a number of seconds, got {str(seconds).lower()}")
+    return seconds
+
+
 class SessionOptions(Record):
     id: SessionId | None = None
     durable: bool = True
     """If false, the session lives in memory alone, and ends with the server."""
-    ttl: Annotated[float, Field(gt=0, le=1e10)] | None = None
+    ttl: Annotated[float, Field(gt=0, le=1e10), BeforeValidator(_no_flag)] | None = None
     """Delete the session when it has not been used for this many seconds. Default: the server's, or never."""
 
 

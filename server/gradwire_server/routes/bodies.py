@@ -1,6 +1,8 @@
 """A request's body, within the limits on its size and on memory."""
 
 import asyncio
+import gzip
+import io
 import zlib
 from collections.abc import Mapping
 from typing import Self
@@ -15,7 +17,6 @@ from gradwire_server.protocol.problems import CallerLeftError, UnreadableError
 from gradwire_server.routes.table import Endpoint, File
 from gradwire_server.settings import Settings
 
-_PACKED_STEP = 16 << 10  # gzip unpacks to at most a thousand times its size
 _COPIES = 3  # the body, what is decoded from it, and the library's own buffer
 
 
@@ -63,14 +64,13 @@ class Body:
     def _unpacked(self) -> Bytes:
         if (coding := self._headers[b"content-encoding"].decode("latin-1").lower()) not in ("gzip", "x-gzip"):
             raise UnreadableError(f"the body's encoding is {quote(coding)}, and only gzip is known")
-        inflater, gathering = zlib.decompressobj(wbits=31), Gathering(None)
+        gathering = Gathering(None)
         try:
-            for start in range(0, len(self.content), _PACKED_STEP):
-                self._gather(gathering, inflater.decompress(self.content[start : start + _PACKED_STEP]))
-        except zlib.error as error:
+            with gzip.GzipFile(fileobj=io.BytesIO(self.content)) as file:
+                while piece := file.read(1 << 20):
+                    self._gather(gathering, piece)
+        except (OSError, EOFError, zlib.error) as error:
             raise UnreadableError(f"the body is not gzip: {error}") from None
-        if not inflater.eof or inflater.unused_data:
-            raise UnreadableError("the body is not one whole gzip stream")
         return gathering.body
 
     def _gather(self, gathering: Gathering, piece: Bytes) -> None:

@@ -21,7 +21,7 @@ from gradwire_server.routes.visits import Visit
 from gradwire_server.sessions.tenant import Tenant
 
 _LONGEST_KEPT_PATH = 256
-_MOST_AHEAD = 8
+_MOST_BYTES_AHEAD = 4 << 20
 _LEFT = "websocket.disconnect"
 
 
@@ -51,10 +51,12 @@ class Conversation:
                 lingering.replied()
 
     async def _gone(self) -> None:
+        size = sum(map(_weight, self._ahead))
         while not self._ahead or self._ahead[-1]["type"] != _LEFT:
-            if len(self._ahead) >= _MOST_AHEAD:
+            if size > _MOST_BYTES_AHEAD:
                 await asyncio.Future()  # to read on would let a caller fill the memory
             self._ahead.append(await self._receive())
+            size += _weight(self._ahead[-1])
 
     async def _answer(self, frame: bytes, media_type: str) -> bytes:
         identity: Any = None
@@ -95,6 +97,10 @@ class Conversation:
         given = request.headers
         headers = {name.lower().encode(): str(value).encode() for name, value in given.items()} if given else {}
         return Call(endpoint, path, query, self._tenant, headers, body, content, size, self._gone)
+
+
+def _weight(frame: Message) -> int:
+    return 300 + len(frame.get("bytes") or frame.get("text") or "")
 
 
 def _route(method: str, target: str) -> tuple[Endpoint, Mapping[str, str], Mapping[str, str]]:

@@ -54,7 +54,7 @@ class Threads:
             except Stopped:
                 if watches and watches[0].done():
                     raise CallerLeftError("the caller left, so the call was stopped") from None
-                detail = f"the call was stopped after {self._seconds:g} s, which is the limit; a job may take longer"
+                detail = f"the call was stopped after {self._seconds:g} s, which is the limit"
                 raise LimitError(detail, code="too_slow") from None
             finally:
                 allowance.stop()  # in case this task was cancelled

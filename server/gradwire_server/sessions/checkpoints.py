@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.budget import Claim
-from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.errors import GraphError, quote
 from gradwire_engine.core.memory import frozen
 from gradwire_engine.core.validation import Record
 from gradwire_engine.model import snapshot
@@ -26,6 +26,7 @@ class _Description(Record):
     release: str
     head: snapshot.Head
     graph: list[list[Any]]
+    tensors: list[str]
 
 
 def checkpoint_of(model: Model) -> bytes:
@@ -33,7 +34,13 @@ def checkpoint_of(model: Model) -> bytes:
     arrays = {_ESCAPED.get(name, name): array for name, array in snapshot.arrays_of(model).items()}
     graph = list(map(snapshot.nodes_of, model.graph.parts))
     description = encode_json(
-        {"format": 1, "release": snapshot.RELEASE, "head": snapshot.head_of(model), "graph": graph}
+        {
+            "format": 1,
+            "release": snapshot.RELEASE,
+            "head": snapshot.head_of(model),
+            "graph": graph,
+            "tensors": sorted(arrays),
+        }
     ).decode()
     with Claim(2 * sum(array.nbytes for array in arrays.values())):
         return safetensors.numpy.save(arrays, {_KEY: description})
@@ -54,5 +61,7 @@ def model_from(content: Bytes, team: Team) -> Model:
     if isinstance(fields, dict) and isinstance(found := fields.get("format"), int) and found > 1:
         raise GraphError(f"the checkpoint has format {found}, and this release reads up to 1; use a later one")
     description = _Description.read(fields)
+    for name in sorted(set(description.tensors) - arrays.keys()):
+        raise GraphError(f"the tensor {quote(name)} is missing")
     named = {_UNESCAPED.get(name, name): frozen(array) for name, array in arrays.items()}
     return snapshot.restored(description.head, description.graph, named, team)

@@ -66,6 +66,7 @@ class Keeper:
 
     def change(self, terms: Terms, call: Callable[[Model, int], R]) -> R:
         """`call` gets the new version. If it raises a refusal, it has changed nothing."""
+        self._refuse_during_job(terms)
         with self._turns.changing:
             contents = self._ready_to_change(terms)
             with contents.ready_to_save():
@@ -74,6 +75,7 @@ class Keeper:
             return reply
 
     def start_job(self, terms: Terms, request: JobRequest) -> Job:
+        self._refuse_during_job(terms)
         with self._turns.changing:
             contents = self._ready_to_change(terms)
             self._grounds.admit_job(job := new_id())
@@ -134,13 +136,13 @@ class Keeper:
     def job_turn(self) -> Iterator[None]:
         """The version counts steps, so that it means the same after a restart as before."""
         with self._turns.changing:
-            descent = self._contents().model.descent
+            model = self._contents().model
+            before = model.descent.steps + model.assignments
             try:
                 yield
-            except BaseException:
-                self._advance(descent.steps, least=0)
-                raise
-            self._advance(descent.steps, least=1)
+            finally:
+                version = self.version + model.descent.steps + model.assignments - before
+                self.residence.listing = self.listing._replace(version=version, steps=model.descent.steps)
 
     def save_progress(self, info: JobInfo, bookmark: Callable[[], Bookmark]) -> int:
         """It takes no turn, since only the job's own thread changes the session now."""
@@ -166,10 +168,6 @@ class Keeper:
                 self._grounds.jobs.discard(info.id)
         return info
 
-    def _advance(self, steps: int, least: int) -> None:
-        version = self.version + max(steps - self.listing.steps, least)
-        self.residence.listing = self.listing._replace(version=version, steps=steps)
-
     def _run(self, info: JobInfo, solver: Solver) -> Job:
         job = Job(info)
         job.start(solver, self)
@@ -177,6 +175,12 @@ class Keeper:
         if self._grounds.is_draining.is_set():
             job.stop(to_resume=True)
         return job
+
+    def _refuse_during_job(self, terms: Terms) -> None:
+        """This needs no turn, so the refusal need not wait for one."""
+        if (job := self._job) and (contents := self.residence.contents):
+            contents.receipts.refuse_repeat(terms)
+            raise ConflictError(f"job {quote(job.id)} is running; wait for it, or cancel it", code="job_running")
 
     # Within a turn
 
@@ -186,9 +190,8 @@ class Keeper:
 
     def _ready_to_change(self, terms: Terms) -> Contents:
         contents = self._contents()
+        self._refuse_during_job(terms)
         contents.receipts.refuse_repeat(terms)
-        if self._job:
-            raise ConflictError(f"job {quote(self._job.id)} is running; wait for it, or cancel it", code="job_running")
         terms.check(self.version)
         return contents
 

@@ -78,11 +78,14 @@ class Tenant:
             raise
 
     def remove(self, session: Session, terms: Terms) -> None:
+        store = session.keeper.residence.store
         with session.keeper.closing(terms), self._lock:
+            if store:
+                store.flush()  # so that the log has room, even on a full disk
             self._commit(terms, None, session.keeper, session.keeper.residence.erase)
             del self._sessions[session.id]
-        if self.grounds.store and session.keeper.is_durable:
-            self.grounds.store.shrink()
+        if store:
+            store.shrink()
 
     def _session(self, residence: Residence) -> Session:
         return Session(

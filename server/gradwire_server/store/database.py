@@ -1,5 +1,6 @@
 """Transactions on the tables. One thread writes at a time, and any number read."""
 
+import errno
 import logging
 import sqlite3
 import threading
@@ -22,7 +23,7 @@ Verb: TypeAlias = Literal["put_listing", "drop_listing", "put_piece", "drop_piec
 logger = logging.getLogger("gradwire")
 
 _PAGE = 4096
-_ERRORS = (sqlite3.Error, DBAPIError)
+_ERRORS = (sqlite3.Error, DBAPIError, OSError)
 
 
 def _upsert(table: Table) -> ClauseElement:
@@ -51,8 +52,8 @@ def _explained(error: BaseException) -> StorageError:
     name = getattr(cause, "sqlite_errorname", "")
     logger.error("the store failed: %s", cause)
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        return StorageError(f"the server's store is damaged: {cause}", code="damaged")
-    if name == "SQLITE_FULL":
+        return StorageError(f"the server's store is damaged: {cause}; restore a backup", code="damaged")
+    if name == "SQLITE_FULL" or getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return StorageError("the server's disk is full, so nothing was changed", code="disk_full")
     return StorageError(f"the server could not use its store, so nothing was changed: {cause}; is its disk full?")
 
@@ -105,12 +106,15 @@ class Store:
             try:
                 self._cursor.execute("BEGIN IMMEDIATE")
                 yield transaction
+                self.folder.make_room(self._cursor)
                 self._writer.commit()
+                for call in transaction.afterwards:
+                    call()
             except BaseException as error:
                 self._writer.rollback()
                 raise _explained(error) if isinstance(error, _ERRORS) else error from None
-            for call in transaction.afterwards:
-                call()
+            finally:
+                transaction.afterwards.clear()  # they hold the session's arrays, and some hold the transaction
             self._unflushed += transaction.size
             if self._unflushed > LOG_BYTES and not current_allowance().hurried:
                 self.flush()

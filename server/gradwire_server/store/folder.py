@@ -1,7 +1,9 @@
 """A data folder: its lock, its SQLite file, and that file's upkeep."""
 
 import fcntl
+import os
 import sqlite3
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from sqlalchemy import URL, create_engine, event
 from gradwire_server.protocol.problems import StorageError
 
 FILE = "gradwire.sqlite"
+_PAGE = 4096
 LOG_BYTES = 8 << 20
 """How much is written between checkpoints."""
 
@@ -19,16 +22,19 @@ class Folder:
 
     def __init__(self, path: Path, *, sync: bool) -> None:
         self.path, self.sync = path, sync
-        try:
-            path.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock = (path / "lock").open("a")
-        except OSError as error:
-            raise StorageError(f"cannot use {path} as the data folder: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which ends with the process, however that ends
-        except BlockingIOError:
-            self._lock.close()
-            raise StorageError(f"another server is using the data folder {path}") from None
+        with ExitStack() as opened:
+            try:
+                path.mkdir(0o700, parents=True, exist_ok=True)
+                lock = opened.enter_context((path / "lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which ends with the process, however that ends
+                # Open to the end, since closing it would drop SQLite's own locks on the file.
+                self._file = os.open(path / FILE, os.O_RDWR | os.O_CREAT, 0o600)
+                opened.callback(os.close, self._file)
+            except BlockingIOError:
+                raise StorageError(f"another server is using the data folder {path}") from None
+            except OSError as error:
+                raise StorageError(f"cannot use {path} as the data folder: {error.strerror}") from None
+            self._opened = opened.pop_all()
         self.engine = create_engine(
             URL.create("sqlite", database=str(path / FILE)),
             paramstyle="named",
@@ -42,6 +48,16 @@ class Folder:
     @property
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.path.glob(f"{FILE}*"))
+
+    def make_room(self, cursor: sqlite3.Cursor) -> None:
+        """Before a commit. If the log held pages for which the file has no room, not even a deletion could follow."""
+        needed = cursor.execute("PRAGMA page_count").fetchone()[0] * _PAGE
+        if hasattr(os, "posix_fallocate") and needed > (size := os.fstat(self._file).st_size):
+            try:
+                os.posix_fallocate(self._file, size, needed - size)
+            except OSError:
+                os.ftruncate(self._file, size)
+                raise
 
     def checkpoint(self, cursor: sqlite3.Cursor, kept_bytes: int = LOG_BYTES) -> None:
         cursor.execute(f"PRAGMA journal_size_limit = {kept_bytes}")
@@ -57,11 +73,11 @@ class Folder:
 
     def close(self) -> None:
         self.engine.dispose()
-        self._lock.close()
+        self._opened.close()
 
     def _configure(self, connection: sqlite3.Connection, _: Any) -> None:
         if not connection.execute("PRAGMA page_count").fetchone()[0]:
-            connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            connection.executescript(f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL")
         connection.executescript(f"""
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = {"FULL" if self.sync else "NORMAL"};

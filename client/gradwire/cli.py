@@ -1,6 +1,8 @@
 """The `gradwire` command."""
 
 import gc
+import sys
+import threading
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -10,6 +12,8 @@ from pydantic import ValidationError
 
 from gradwire_engine.core.errors import GradwireError
 from gradwire_server.settings import Settings
+
+_BLAS = "scipy.linalg.cython_blas"
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -58,10 +62,16 @@ def serve(
             + fault["msg"].removeprefix("Value error, ")
         )
     gc.disable()  # what is loaded now lives for good, so the collector need never look at it
-    from gradwire_server import serving  # loads numba, which --help need not wait for
+    # numba would load all of scipy.linalg, a tenth of the start, to see whether it has a BLAS that no kernel uses.
+    sys.modules[_BLAS] = None  # type: ignore[assignment]
+    from gradwire_engine.model.warm_up import warm_up  # loads numba, which --help need not wait for
+
+    del sys.modules[_BLAS]
+    threading.Thread(target=warm_up).start()  # LLVM works while Python goes on loading
+    from gradwire_server import serving
 
     gc.freeze()
-    gc.set_threshold(50_000)  # compiling makes many objects that live on, and was a third collections
+    gc.set_threshold(50_000)  # at the default, collections take a third of the time to compile
     gc.enable()
     try:
         serving.serve(settings)

@@ -3,12 +3,14 @@ import copy
 import pickle
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import gradwire as gw
-from support.graphs import GRADIENT, REGRESSION, ROWS, assert_close
+from support.graphs import COUNTER, GRADIENT, REGRESSION, ROWS, assert_close
+from support.server import serving
 
 
 def test_operators_arrays_and_gradients(client):
@@ -176,3 +178,37 @@ def test_a_refused_training_call_keeps_the_optimizer(client):
 def test_results_can_be_copied_and_pickled(client):
     result = client.backward((x := gw.parameter("x", 3)) ** 2)
     assert copy.deepcopy(result).gradients[x] == pickle.loads(pickle.dumps(result)).gradients["x"] == 6
+
+
+def test_a_busy_server_is_asked_again_for_as_long_as_the_caller_allows():
+    with serving(max_jobs=1) as api, gw.connect(api.url) as patient, gw.connect(api.url, retry_for=0) as hasty:
+        first, second = (patient.session(COUNTER) for _ in range(2))
+        job = first.start_training("loss", gw.optim.SGD(lr=1), steps=10**12)
+        with pytest.raises(gw.BusyError, match="the limit") as refusal:
+            hasty.attach(second.id).train("loss", gw.optim.SGD(lr=1), steps=3)
+        assert (refusal.value.code, refusal.value.retry_after) == ("too_many_jobs", 1)
+        threading.Timer(0.3, job.cancel).start()
+        assert second.train("loss", steps=3).steps == 3
+
+
+def test_a_change_can_be_tied_to_a_version_over_http_and_the_channel(client):
+    with client.session(COUNTER) as session:
+        session.set_optimizer(gw.optim.SGD(lr=1))
+        for version in range(2, 14):
+            assert session.step("loss", if_version=version).version == version + 1
+            with pytest.raises(gw.StaleError):
+                session.assign({"w": 0}, if_version=version)
+
+
+def test_a_fork_knows_its_parents_tensors_and_goes_its_own_way(client):
+    w = gw.parameter("w", 1.0)
+    with client.session(loss := w**2) as session, session.fork(ttl=60) as fork:
+        fork.assign({w: 3})
+        assert [each.forward(loss)[loss] for each in (session, fork)] == [1, 9]
+        assert fork.describe().ttl == 60
+
+
+def test_a_malformed_key_is_not_quoted():
+    with pytest.raises(gw.AccessError) as refusal:
+        gw.connect("localhost:1", api_key="top\nsecret")
+    assert "secret" not in str(refusal.value)

@@ -22,6 +22,7 @@ MIXED = [
     node("ids", "input", shape=["batch"], dtype="int64", value=[0, 3, 3, 7]),
     node("table", "parameter", shape=[400, 3], init=NORMAL, sparse=True),
     node("gain", "parameter", value=[1, 2, 3]),
+    *(node(f"filler{k}", "constant", value=k) for k in range(42)),  # so that not all small arrays fit the head
     node("norm", "BatchNorm1d", "rows"),
     node(
         "loop",
@@ -148,17 +149,19 @@ def test_a_full_disk_undoes_the_change_and_harms_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     "damage",
     [
-        "UPDATE pieces SET data = zeroblob(length(data)) WHERE session = 'hurt' AND name = 'w'",
-        "UPDATE pieces SET label = 7 WHERE session = 'hurt' AND name = 'w'",
-        "UPDATE pieces SET name = 'v' WHERE session = 'hurt' AND name = 'w'",
-        "DELETE FROM pieces WHERE session = 'hurt' AND name LIKE '%/optimizer/%'",
+        "UPDATE pieces SET data = zeroblob(length(data)) WHERE session = 'hurt' AND name = 'wide'",
+        "UPDATE pieces SET label = 7 WHERE session = 'hurt' AND name = 'wide'",
+        "UPDATE pieces SET name = 'v' WHERE session = 'hurt' AND name = 'wide'",
+        "DELETE FROM pieces WHERE session = 'hurt' AND name = 'wide'",
         "DELETE FROM pieces WHERE session = 'hurt'",
     ],
 )
 def test_damage_is_noticed_and_stays_with_its_session(tmp_path, damage):
     with serving(tmp_path) as api:
         for name in ("hurt", "sound"):
-            api.session(COUNTER, CLIMB, id=name)("POST", "/step", loss="loss")
+            api.session([*COUNTER, node("wide", "input", value=[1] * 2000)], CLIMB, id=name)(
+                "POST", "/step", loss="loss"
+            )
     sql(tmp_path, damage)
     with serving(tmp_path) as api:
         assert refused(api.at("hurt").send("GET", "/tensors"), 503)["code"] == "damaged"

@@ -3,6 +3,7 @@
 A tensor has its own name. The other arrays' names are under `gradwire/`, which no node's can be.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, TypeAlias
@@ -27,9 +28,6 @@ from gradwire_engine.runtime.team import Team
 
 Counter: TypeAlias = Annotated[int, Field(ge=0, lt=2**53)]
 
-RELEASE = version("gradwire")
-"""Is stored with a snapshot, so that a later release can read its nodes as this one did."""
-
 _DECLARED, _ACCUMULATED = "gradwire/declared/", "gradwire/accumulated/"
 
 
@@ -40,6 +38,12 @@ class Head(Record):
     accumulations: Counter
     schedule_start: Counter
     optimizer: AnyOptimizer | None = None
+
+
+@functools.cache
+def release() -> str:
+    """It is stored with a snapshot, so that a later release can read the nodes as this one did."""
+    return version("gradwire")
 
 
 def head_of(model: Model) -> dict[str, object]:

@@ -36,7 +36,7 @@ def checkpoint_of(model: Model) -> bytes:
     description = encode_json(
         {
             "format": 1,
-            "release": snapshot.RELEASE,
+            "release": snapshot.release(),
             "head": snapshot.head_of(model),
             "graph": graph,
             "tensors": sorted(arrays),

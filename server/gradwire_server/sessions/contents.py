@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from gradwire_engine.core.allowance import current_allowance, take_time
-from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_engine.graph.declarations import Declaration
 from gradwire_engine.model import snapshot
@@ -25,6 +27,7 @@ KEPT_JOBS = 32
 KEPT_JOB_BYTES = 8 << 20
 
 _HEAD, _GRAPH, _JOB, _RUNNING = "gradwire/head", "gradwire/graph/", "gradwire/job/", "gradwire/running/"
+_SMALL_BYTES, _MOST_SMALL, _ALL_SMALL_BYTES = 8 << 10, 64, 64 << 10
 _QUICK_BYTES = 512 << 10
 
 
@@ -42,7 +45,7 @@ class Contents:
         self._parts: list[list[Declaration]] = model.graph.parts if stored else []
         self._pending: dict[str, Change] = {}
         if shelf:
-            model.ledger = Ledger(snapshot.arrays_of(model) if stored else {})
+            model.ledger = Ledger({name: x for name, x in snapshot.arrays_of(model).items() if name in shelf})
 
     @classmethod
     def loaded(cls, shelf: Shelf, version: int, team: Team) -> "Contents":
@@ -50,6 +53,7 @@ class Contents:
         head, parts = documents_under(_HEAD, stored).get(""), documents_under(_GRAPH, stored)
         if head is None or head["version"] != version:
             raise damaged("its pieces are missing, or are of another version")
+        stored |= {name: np.ndarray(shape, dtype, data) for name, (dtype, shape, data) in head["arrays"].items()}
         try:
             graph = [parts[str(number)] for number in range(len(parts))]
             return cls(snapshot.restored(snapshot.Head.read(head["model"]), graph, stored, team), shelf, stored)
@@ -93,11 +97,13 @@ class Contents:
         ledger, parts = self.model.ledger, self.model.graph.parts
         assert self.shelf is not None
         assert ledger is not None
-        changes = list(ledger.changes(snapshot.arrays_of(self.model)))
-        head = {"release": snapshot.RELEASE, "version": listing.version, "model": snapshot.head_of(self.model)}
+        small, large = _by_size(snapshot.arrays_of(self.model))
+        changes = list(ledger.changes(large))
+        head = {"release": snapshot.release(), "version": listing.version, "model": snapshot.head_of(self.model)}
+        head["arrays"] = {name: (NAMES[x.dtype], x.shape, x.tobytes()) for name, x in small.items()}
         documents = [filed(_HEAD, head), *self._new_parts(), *self._pending.values()]
         self.shelf.write(transaction, changes + documents)
-        transaction.run("put_listing", [listing._asdict()])
+        transaction.run("put_listing", [listing])
 
         def settle() -> None:
             ledger.settle(changes)
@@ -110,3 +116,12 @@ class Contents:
             for number, part in enumerate(parts):
                 if number >= len(self._parts) or part is not self._parts[number]:
                     yield filed(f"{_GRAPH}{number}", snapshot.nodes_of(part))
+
+
+def _by_size(arrays: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """A few small arrays go into the head with every save, which costs less than pieces of their own would."""
+    small, room = dict[str, Array](), _ALL_SMALL_BYTES
+    for name, array in reversed(arrays.items()):  # those that every step writes come last
+        if array.nbytes <= min(room, _SMALL_BYTES) and len(small) < _MOST_SMALL:
+            small[name], room = array, room - array.nbytes
+    return small, {name: array for name, array in arrays.items() if name not in small}

@@ -17,7 +17,7 @@ from gradwire_server.protocol.problems import INTERNAL, Problem
 
 logger = logging.getLogger("gradwire")
 
-_SAVE_SECONDS = 2
+_SAVE_SECONDS = 3
 _SAVED_BYTES_A_SECOND = 8 << 20  # a disk takes thirty times that, so a large model spends 3% of its time on saves
 
 

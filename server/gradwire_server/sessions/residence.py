@@ -55,7 +55,7 @@ class Residence:
 
         if shelf := self._shelf():
             shelf.erase(transaction)
-            transaction.run("drop_listing", [self.listing._asdict()])
+            transaction.run("drop_listing", [self.listing[:2]])
             transaction.afterwards.append(settle)
 
     def _shelf(self) -> Shelf | None:

@@ -85,8 +85,6 @@ class Service:
                 logger.exception("the upkeep met a fault")
 
     def _tend_all(self) -> None:
-        if self.store:
-            self.store.flush()
         is_short = BUDGET.was_short()
         for tenant, session in self.sessions():
             # In a hurry, so that a session which is in use is passed by.

@@ -5,7 +5,7 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeAlias
 
 from sqlalchemy import ClauseElement, Row, Table, bindparam, select
@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from gradwire_engine.core.allowance import TooSlow, current_allowance
 from gradwire_server.protocol.problems import StorageError
-from gradwire_server.store.folder import LOG_BYTES, Folder
+from gradwire_server.store.folder import Folder
 from gradwire_server.store.migrations import prepare
 from gradwire_server.store.schema import Listing, pieces, sessions
 
@@ -23,6 +23,9 @@ Verb: TypeAlias = Literal["put_listing", "drop_listing", "put_piece", "drop_piec
 logger = logging.getLogger("gradwire")
 
 _PAGE = 4096
+_FLUSH_SECONDS = 0.5
+_LOG_BYTES = 1 << 20
+_MOST_UNFLUSHED = 64 << 20  # past this, writers outrun the disk, and flush for themselves
 _ERRORS = (sqlite3.Error, DBAPIError, OSError)
 
 
@@ -67,10 +70,11 @@ class Transaction:
         self.afterwards: list[Callable[[], object]] = []
         """Called once it is committed."""
 
-    def run(self, verb: Verb, rows: Sequence[Mapping[str, Any]]) -> None:
+    def run(self, verb: Verb, rows: Sequence[tuple[Any, ...]], size: int = 0) -> None:
+        """A row has the values of its table's first columns, in their order. `size` is that of all their data."""
         if rows:
             self._cursor.executemany(self._statements[verb], rows)
-            self.size += _PAGE + sum(len(row.get("data", "")) for row in rows)
+            self.size += _PAGE + size
 
 
 class Store:
@@ -88,11 +92,14 @@ class Store:
         self._writer = engine.raw_connection()
         self._cursor: Any = self._writer.cursor()
         self._lock, self._unflushed = threading.RLock(), 0
+        self._is_closing = threading.Event()
+        self._flusher = threading.Thread(target=self._keep_flushing, name="gradwire-flush", daemon=True)
+        self._flusher.start()
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
         """For a caller in a hurry: a small transaction within the block will wait for neither a lock nor the disk."""
-        if self.folder.sync or self._unflushed > LOG_BYTES or not self._lock.acquire(blocking=False):
+        if self.folder.sync or self._unflushed > _MOST_UNFLUSHED or not self._lock.acquire(blocking=False):
             raise TooSlow
         try:
             yield
@@ -116,7 +123,7 @@ class Store:
             finally:
                 transaction.afterwards.clear()  # they hold the session's arrays, and some hold the transaction
             self._unflushed += transaction.size
-            if self._unflushed > LOG_BYTES and not current_allowance().hurried:
+            if self._unflushed > _MOST_UNFLUSHED and not current_allowance().hurried:
                 self.flush()
 
     def pieces_of(self, tenant: str, session: str) -> Iterator[Row[Any]]:
@@ -145,11 +152,22 @@ class Store:
                 more = self.folder.shrink(self._cursor)
 
     def close(self) -> None:
+        self._is_closing.set()
+        self._flusher.join()
         with self._lock:
             self.flush()
             self._cursor.close()
             self._writer.close()
             self.folder.close()
+
+    def _keep_flushing(self) -> None:
+        while not self._is_closing.wait(_FLUSH_SECONDS):
+            if before := self._unflushed:
+                with suppress(*_ERRORS):  # a flush will meet it again, and log it
+                    self.folder.copy_log()
+                # That has made it all safe. A flush also lets the log start over, but writers wait for it.
+                if self._unflushed == before or before > _LOG_BYTES:
+                    self.flush()
 
     @contextmanager
     def _upkeep(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import sqlite3
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from gradwire_server.protocol.problems import StorageError
 
 FILE = "gradwire.sqlite"
 _PAGE = 4096
-LOG_BYTES = 8 << 20
-"""How much is written between checkpoints."""
+_KEPT_LOG_BYTES = 4 << 20
+_GROWTH = 128 << 10
 
 
 class Folder:
@@ -37,7 +37,6 @@ class Folder:
             self._opened = opened.pop_all()
         self.engine = create_engine(
             URL.create("sqlite", database=str(path / FILE)),
-            paramstyle="named",
             max_overflow=-1,
             hide_parameters=True,
             connect_args={"check_same_thread": False, "isolation_level": None},
@@ -54,12 +53,19 @@ class Folder:
         needed = cursor.execute("PRAGMA page_count").fetchone()[0] * _PAGE
         if hasattr(os, "posix_fallocate") and needed > (size := os.fstat(self._file).st_size):
             try:
-                os.posix_fallocate(self._file, size, needed - size)
+                os.posix_fallocate(self._file, size, needed - size + _GROWTH)
             except OSError:
                 os.ftruncate(self._file, size)
                 raise
 
-    def checkpoint(self, cursor: sqlite3.Cursor, kept_bytes: int = LOG_BYTES) -> None:
+    def copy_log(self) -> None:
+        """Most of a checkpoint's work, done while others write."""
+        with closing(self.engine.raw_connection()) as connection, closing(connection.cursor()) as cursor:
+            for _ in range(2):  # the second time, for what came during the first
+                cursor.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                cursor.fetchall()
+
+    def checkpoint(self, cursor: sqlite3.Cursor, kept_bytes: int = _KEPT_LOG_BYTES) -> None:
         cursor.execute(f"PRAGMA journal_size_limit = {kept_bytes}")
         cursor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         # The next write restarts the log, which waits for the disk. This one spares a caller that.

@@ -5,10 +5,11 @@ shape. Any others are patches: some row numbers and those rows' values. Once pat
 does, it is written whole again. So a change costs what it changed, and the store does not grow with the steps.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import orjson
@@ -17,10 +18,12 @@ from xxhash import xxh3_64_intdigest
 from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.memory import allocate, frozen
 from gradwire_engine.model.ledger import Change
+from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.problems import StorageError
 from gradwire_server.store.database import Store, Transaction
 
 _PIECE_BYTES = 4 << 20
+_COPIED_BYTES = 16 << 10  # for less, a copy is quicker than a view
 _PIECE_OVERHEAD = 200
 _PATCH = b"rows"
 _TALLY = "gradwire/tally"  # how many pieces the others have, so that a lost one is noticed
@@ -32,18 +35,25 @@ class _Extent(NamedTuple):
     """For patches, in bytes."""
 
 
+_NONE = _Extent()
+_Piece: TypeAlias = tuple[str, str, str, int, bytes, int, Bytes]
+
+
 class Shelf:
     def __init__(self, store: Store, tenant: str, session: str) -> None:
-        self.store, self._owner = store, {"tenant": tenant, "session": session}
+        self.store, self._owner = store, (tenant, session)
         self._extents: dict[str, _Extent] = {}
         self._pieces = 0
         self.due: set[str] = set()
         """The arrays that have used up their room for patches, and whose next write will be whole."""
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._extents
+
     def read(self) -> dict[str, Array]:
         """Frozen."""
         arrays, extents = {}, {}
-        for name, rows in itertools.groupby(self.store.pieces_of(*self._owner.values()), operator.itemgetter(0)):
+        for name, rows in itertools.groupby(self.store.pieces_of(*self._owner), operator.itemgetter(0)):
             arrays[name], extents[name] = _assembled(name, rows)
         extents.pop(_TALLY, None)
         self._settle(extents, sum(extent.pieces for extent in extents.values()))
@@ -53,12 +63,12 @@ class Shelf:
 
     def write(self, transaction: Transaction, changes: Iterable[Change]) -> None:
         """Each name at most once."""
-        puts: list[dict[str, Any]] = []
+        puts: list[_Piece] = []
         cuts, extents, total = [], {}, self._pieces
         for name, array, rows in changes:
-            before = self._extents.get(name, _Extent())
+            before = self._extents.get(name, _NONE)
             if array is None:
-                after = _Extent()
+                after = _NONE
             elif rows is not None and before.room > 0 and (size := _patch_bytes(array, rows)) < array.nbytes / 4:
                 patches = self._patches(name, before.pieces, array, rows)
                 puts += patches
@@ -67,12 +77,13 @@ class Shelf:
                 puts += (whole := self._whole(name, array))
                 after = _Extent(len(whole), array.nbytes / 4 + 1)
             if after.pieces < before.pieces:
-                cuts.append({**self._owner, "name": name, "number": after.pieces})
-            extents[name], total = after, total + after.pieces - before.pieces
+                cuts.append((*self._owner, name, after.pieces))
+            if after != before:
+                extents[name], total = after, total + after.pieces - before.pieces
         if total != self._pieces:
             puts += self._whole(_TALLY, np.array(total, np.int64))
         transaction.run("drop_pieces_from", cuts)
-        transaction.run("put_piece", puts)
+        transaction.run("put_piece", puts, sum([len(piece[-1]) for piece in puts]))
         transaction.afterwards.append(lambda: self._settle(extents, total))
 
     def erase(self, transaction: Transaction) -> None:
@@ -86,12 +97,15 @@ class Shelf:
             if not extent.pieces:
                 del self._extents[name]
 
-    def _whole(self, name: str, array: Array) -> list[dict[str, Any]]:
-        label, data = orjson.dumps([NAMES[array.dtype], array.shape]), array.ravel().view(np.uint8).data
-        starts = range(0, len(data) or 1, _PIECE_BYTES)
+    def _whole(self, name: str, array: Array) -> list[_Piece]:
+        label = _label(array.dtype, array.shape)
+        if array.nbytes <= _COPIED_BYTES:
+            return [self._piece(name, 0, label, array.tobytes())]
+        data = array.ravel().data.cast("B")
+        starts = range(0, len(data), _PIECE_BYTES)
         return [self._piece(name, k, label, data[start : start + _PIECE_BYTES]) for k, start in enumerate(starts)]
 
-    def _patches(self, name: str, first: int, array: Array, rows: Array) -> list[dict[str, Any]]:
+    def _patches(self, name: str, first: int, array: Array, rows: Array) -> list[_Piece]:
         count = max(1, _PIECE_BYTES * len(array) // array.nbytes)
         groups = (rows[start : start + count] for start in range(0, len(rows), count))
         return [
@@ -99,16 +113,20 @@ class Shelf:
             for number, group in enumerate(groups, first)
         ]
 
-    def _piece(self, name: str, number: int, label: bytes, data: bytes | memoryview) -> dict[str, Any]:
-        checksum = _checksum(name, number, label, data)
-        return {**self._owner, "name": name, "number": number, "label": label, "checksum": checksum, "data": data}
+    def _piece(self, name: str, number: int, label: bytes, data: Bytes) -> _Piece:
+        return *self._owner, name, number, label, _checksum(name, number, label, data), data
+
+
+@functools.lru_cache(maxsize=1024)
+def _label(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return orjson.dumps([NAMES[dtype], shape])
 
 
 def _patch_bytes(array: Array, rows: Array) -> int:
     return rows.nbytes + len(rows) * array[:1].nbytes + _PIECE_OVERHEAD
 
 
-def _checksum(name: str, number: int, label: bytes, data: bytes | memoryview) -> int:
+def _checksum(name: str, number: int, label: bytes, data: Bytes) -> int:
     return xxh3_64_intdigest(data, xxh3_64_intdigest(name.encode() + label, number)) >> 1
 
 

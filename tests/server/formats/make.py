@@ -1,0 +1,53 @@
+"""Writes a sample of this release's format. Run it once for each new format, and never change an older sample."""
+
+import json
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from gradwire_server.store.schema import FORMAT
+from support.graphs import CLIMB, COUNTER, formulas, node
+from support.server import eventually, serving
+
+NODES = [
+    node("ids", "input", shape=["batch"], dtype="int64", value=[0, 3, 3, 7]),
+    node("table", "parameter", shape=[300, 8], init={"kind": "normal"}, sparse=True),
+    node("fc", "Linear", "rows", out_features=2),
+    node("gain", "parameter", value=[1, 2]),
+    *formulas(rows="embedding(ids, table)", loss="mean((fc * gain)^2)"),
+]
+STEP = ["POST", "/v1/sessions/model/step", {"Idempotency-Key": "third"}, {"loss": "loss"}]
+
+
+def fill(api):
+    """The requests whose replies must stay as they are."""
+    model = api.session(
+        NODES, {"kind": "adam", "schedule": {"kind": "exponential", "gamma": 0.9}}, id="model", dtype="float32"
+    )
+    job = model("POST", "/jobs?wait=60", kind="train", loss="loss", steps=2)["id"]
+    api(*STEP[:3], **STEP[3])
+    model("POST", "/nodes", nodes=formulas(twice="2 * loss"))
+    model("POST", "/backward", of="twice", accumulate=True)
+    routes = ["", "/graph", "/tensors?tensors=packed", "/gradients", f"/jobs/{job}"]
+
+    nodes = [*COUNTER, node("x", "input", shape=["batch"], value=[0] * 4), *formulas(total="loss + mean(x)")]
+    running = api.session(nodes, CLIMB, id="running", ttl=3600)
+    settings = {"validation": {"fraction": 0.25, "every": 1000}, "early_stopping": {"patience": 5}}
+    running("POST", "/jobs", kind="train", loss="total", steps=10**12, **settings)
+    eventually(lambda: running("GET")["steps"] > 2000)
+    return [STEP, *(["GET", model.path + route, {}, {}] for route in routes)]
+
+
+if __name__ == "__main__":
+    (sample := Path(__file__).parent / FORMAT).mkdir()
+    with tempfile.TemporaryDirectory() as data:
+        with serving(Path(data)) as api:
+            exchanges = [[request, api(*request[:3], **request[3])] for request in fill(api)]
+            (sample / "replies.json").write_text(json.dumps(exchanges) + "\n")
+            (sample / "model.safetensors").write_bytes(api.at("model").checkpoint())
+        with closing(sqlite3.connect(Path(data) / "gradwire.sqlite")) as connection:
+            connection.execute("VACUUM INTO ?", [str(sample / "gradwire.sqlite")])

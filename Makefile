@@ -7,7 +7,7 @@ serve: .venv/base
 	$(BIN)/gradwire serve $(OPTIONS)
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The tests that compare with PyTorch.
 test-peers: .venv/dev .venv/peers

@@ -29,7 +29,7 @@ def measure(client: gw.Client, work: Workload, with_compile: bool) -> tuple[dict
     runs |= {"JAX loop": with_jax.loop(work, inside=True), "PyTorch": with_pytorch.loop(work)}
     if with_compile:
         runs["torch.compile"] = with_pytorch.loop(work, compiled=True)
-    return first, in_turns(runs)
+    return first, in_turns(runs, 5, 0.5)
 
 
 def main(*arguments: str) -> None:

@@ -80,3 +80,9 @@ def test_a_slip_gets_a_hint(expr, hint):
         value(expr, x=X)
     assert hint in refusal.value.detail
     assert refusal.value.node == "y"
+
+
+@pytest.mark.parametrize("expr", [".T", "1 + .mT"])
+def test_a_transpose_of_nothing_is_refused(expr):
+    with pytest.raises(GraphError):
+        value(expr)

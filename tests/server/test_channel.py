@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import msgpack
@@ -8,6 +9,7 @@ import gradwire as gw
 from gradwire_engine.core.allowance import Allowance, TooSlow
 from gradwire_engine.model.model import Context
 from gradwire_engine.nn.optimizers import SGD
+from gradwire_server.routes.lingering import Lingering
 from support.graphs import GRADIENT, REGRESSION, ROWS, model_of
 
 
@@ -65,3 +67,17 @@ def test_a_call_in_a_hurry_gives_up_before_it_compiles_or_changes_anything():
     with pytest.raises(TooSlow), Allowance(hurried=True):
         model.descend("y", (), Context())
     assert (model.descent.steps, model.read()["w"].tolist()) == (0, [1, 2])
+
+
+def test_the_loop_polls_only_once_calls_follow_closely():
+    async def polls_after_each_reply():
+        lingering, polls = Lingering(seconds=60), []
+        for _ in range(2):
+            lingering.received()
+            lingering.replied()
+            polls.append(lingering._is_polling)
+        lingering.received()
+        await asyncio.sleep(0)
+        return [*polls, lingering._is_polling]
+
+    assert asyncio.run(polls_after_each_reply()) == [False, True, False]

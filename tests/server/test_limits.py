@@ -1,6 +1,6 @@
 import gzip
 import json
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import httpx
 import msgpack
@@ -20,7 +20,7 @@ def zeros(name, *shape):
 @pytest.fixture(scope="module")
 def strict():
     sizes = {"max_body": "1MiB", "max_tensor": "4MiB", "max_session": "6MiB"}
-    with serving(**sizes, max_nodes=500, max_nesting=10, max_call_seconds=1.5) as api:
+    with serving(**sizes, max_nodes=500, max_nesting=10) as api:
         yield api
 
 
@@ -83,10 +83,20 @@ def test_a_solver_that_needs_too_large_a_matrix_is_refused(strict):
 
 
 @pytest.mark.parametrize("loss", ["slow", "loss + stop_gradient(sum(sin(broadcast_to(row, shape=[2**28, 4096]))))"])
-def test_a_call_past_its_time_stops_and_changes_nothing(strict, loss):
-    session = strict.session([*SLOW, zeros("row", 4096), *formulas(y=loss)], CLIMB)
-    assert session.refusal(413, "POST", "/step", loss="y")["code"] == "too_slow"
-    assert session("POST", "/step", loss="loss")["steps"] == 1
+def test_a_call_past_its_time_stops_and_changes_nothing(loss):
+    with serving(max_call_seconds=2) as api:
+        session = api.session([*SLOW, zeros("row", 4096), *formulas(y=loss)], CLIMB)
+        assert session.refusal(413, "POST", "/step", loss="y")["code"] == "too_slow"
+        assert session("POST", "/step", loss="loss")["steps"] == 1
+
+
+def stuck_call(api, session, repeats=1):
+    """A connection on which a step is under way that does not end."""
+    address, key = api.url.replace("http", "ws") + "/v1/channel", api.http.headers.get("Authorization", "")
+    channel = connect(address, additional_headers={"Authorization": key}, proxy=None, close_timeout=0.1).__enter__()
+    for _ in range(repeats):
+        channel.send(json.dumps({"method": "POST", "path": f"{session.path}/step", "body": {"loss": "slow"}}))
+    return channel
 
 
 def test_a_call_stops_when_its_caller_leaves():
@@ -95,27 +105,25 @@ def test_a_call_stops_when_its_caller_leaves():
         with pytest.raises(httpx.ReadTimeout):
             api.http.post(f"{session.path}/step", json={"loss": "slow"}, timeout=0.5)
         eventually(lambda: api.gauge("gradwire_calls") == 0)
-        with connect(api.url.replace("http", "ws") + "/v1/channel", proxy=None) as channel:
-            for _ in range(40):
-                channel.send(json.dumps({"method": "POST", "path": f"{session.path}/step", "body": {"loss": "slow"}}))
+        with closing(stuck_call(api, session, repeats=40)):
             eventually(lambda: api.gauge("gradwire_calls") == 1)
         eventually(lambda: api.gauge("gradwire_calls") == 0)
         assert session("POST", "/step", loss="loss")["steps"] == 1
 
 
 def test_overload_is_refused_and_one_session_cannot_take_all():
-    with serving(max_calls=4, max_call_seconds=3) as api, ThreadPoolExecutor(4) as pool:
+    with serving(max_calls=4) as api, ExitStack() as calls:
         sessions = [api.session(SLOW, CLIMB) for _ in range(5)]
-        waiting = [pool.submit(sessions[0].send, "POST", "/step", loss="slow")]
+        calls.callback(stuck_call(api, sessions[0]).close)
         eventually(lambda: api.gauge("gradwire_calls") == 1)
         crowded = sessions[0].send("GET")
         assert (refused(crowded, 429)["retry_after"], crowded.headers["retry-after"]) == (1, "1")
         assert sessions[1]("GET")["steps"] == 0
-        waiting += [pool.submit(session.send, "POST", "/step", loss="slow") for session in sessions[1:4]]
+        for session in sessions[1:4]:
+            calls.callback(stuck_call(api, session).close)
         eventually(lambda: api.gauge("gradwire_calls") == 4)
         assert refused(sessions[4].send("GET"), 503)["code"] == "busy"
         assert api("GET", "/healthz") == {"status": "ok"}
-        assert [call.result().status_code for call in waiting] == [413] * 4
 
 
 def test_a_tenant_has_its_share_of_sessions_and_jobs():
@@ -154,3 +162,13 @@ def test_idle_sessions_make_room_when_memory_is_short(tmp_path):
 def test_very_many_empty_rows_come_packed(strict):
     reply = strict("POST", "/v1/evaluate", nodes=[zeros("y", 10**12, 0)], outputs=["y"])
     assert reply["values"]["y"] == {"dtype": "float64", "shape": [10**12, 0], "data": ""}
+
+
+def test_one_of_several_tenants_cannot_take_all_calls():
+    with serving(max_calls=4, api_keys="red:r,blue:b") as api, ExitStack() as calls:
+        api.http.headers["Authorization"] = "Bearer r"
+        for session in [api.session(SLOW, CLIMB) for _ in range(2)]:
+            calls.callback(stuck_call(api, session).close)
+        eventually(lambda: api.gauge("gradwire_calls") == 2)
+        assert "your calls" in refused(api.send("GET", "/v1/sessions"), 429)["detail"]
+        api("GET", "/v1/sessions", {"Authorization": "Bearer b"})

@@ -45,7 +45,7 @@ def read_array(value: object, dtype: DType) -> Array:
     if dtype not in FLOATS:
         _check_fits(array, dtype)
     result = allocate(array.shape, dtype)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(result, array, casting="unsafe")
     return result
 

@@ -24,7 +24,7 @@ class Channels:
             "additional_headers": headers,
             "compression": None,
             "max_size": None,
-            "ping_timeout": None,
+            "ping_interval": None,  # a ping draws from `random`, which would unsettle a caller's seeded program
             "close_timeout": 1,
         }
         self._options["proxy"] = None if private else True

@@ -1,27 +1,39 @@
 """The log: a line of JSON for each event, so that no caller's text can forge another."""
 
-import json
 import logging
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
+
+import orjson
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message", "websocket"}
 
 
-class _Json(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
-        line |= {key: value for key, value in vars(record).items() if key not in _STANDARD and value is not None}
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {key: value for key, value in vars(record).items() if key not in _STANDARD}
         if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
+            fields["traceback"] = logging.Formatter().formatException(record.exc_info)
+        self.write(record.levelno, record.getMessage(), fields)
+
+    def write(self, level: int, message: str, fields: Mapping[str, object]) -> None:
+        """For an event as frequent as a request, where `logging`'s own path would be a tenth of the call."""
+        if level >= self.level:
+            line = {"time": datetime.now(UTC), "level": logging.getLevelName(level).lower(), "message": message}
+            line |= {key: value for key, value in fields.items() if value is not None}
+            with suppress(OSError, orjson.JSONEncodeError):  # a log that cannot be written must not fail a call
+                sys.stdout.buffer.write(orjson.dumps(line, str, orjson.OPT_APPEND_NEWLINE))
+                sys.stdout.buffer.flush()
+
+
+LINES = _Lines(logging.CRITICAL)
 
 
 def log_to_stdout(level: str) -> None:
-    handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(_Json())
+    LINES.setLevel(level.upper())
     # Below warnings, uvicorn logs a WebSocket's query, where a caller may have put a key.
-    for name, least in (("gradwire", level), ("uvicorn", "error" if level == "error" else "warning")):
-        logging.getLogger(name).addHandler(handler)
-        logging.getLogger(name).setLevel(least.upper())
+    for name, least in (("gradwire", logging.INFO), ("uvicorn", logging.WARNING)):
+        logging.getLogger(name).addHandler(LINES)
+        logging.getLogger(name).setLevel(least)

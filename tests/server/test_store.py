@@ -115,9 +115,9 @@ def test_a_step_stores_its_rows_and_neither_the_table_nor_the_data(tmp_path):
 
 def test_the_store_does_not_grow_with_the_steps_and_a_deleted_session_frees_its_space(tmp_path, rng):
     with serving(tmp_path) as api:
-        session, sizes = table_session(api, 20_000), []
+        session, sizes = table_session(api, 80_000), []
         for _ in range(300):
-            session("POST", "/step", loss="loss", inputs={"ids": rng.integers(0, 20_000, 100).tolist()})
+            session("POST", "/step", loss="loss", inputs={"ids": rng.integers(0, 80_000, 200).tolist()})
             sizes.append(sql(tmp_path, "SELECT sum(length(data)) FROM pieces")[0][0])
         assert max(sizes) < 1.26 * sizes[0]
         assert sizes != sorted(sizes)

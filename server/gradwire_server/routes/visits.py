@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from starlette.types import Scope
 
 from gradwire_engine.core.errors import GradwireError
+from gradwire_server.logs import LINES
 from gradwire_server.protocol.problems import INTERNAL, Problem
 from gradwire_server.sessions.ids import new_id
 
@@ -53,11 +54,6 @@ class Visit:
 
     def log(self) -> None:
         """No header, query or body is logged, since a careless caller may put a key in any."""
-        if logger.isEnabledFor(level := logging.WARNING if self.status >= 500 else logging.INFO):
-            fields = {
-                "request": self.id.decode(),
-                "tenant": self.tenant,
-                "session": self.session and self.session[:128],
-            }
-            fields |= {"route": self.route, "code": self.code}
-            logger.log(level, "request", extra={**fields, "status": self.status, "ms": round(self.seconds * 1e3, 2)})
+        who = {"request": self.id.decode(), "tenant": self.tenant, "session": self.session and self.session[:128]}
+        what = {"route": self.route, "status": self.status, "code": self.code, "ms": round(self.seconds * 1e3, 2)}
+        LINES.write(logging.WARNING if self.status >= 500 else logging.INFO, "request", who | what)

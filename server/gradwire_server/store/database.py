@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from gradwire_engine.core.allowance import TooSlow, current_allowance
 from gradwire_server.protocol.problems import StorageError
-from gradwire_server.store.folder import Folder
+from gradwire_server.store.folder import PAGE, Folder
 from gradwire_server.store.migrations import prepare
 from gradwire_server.store.schema import Listing, pieces, sessions
 
@@ -22,9 +22,8 @@ Verb: TypeAlias = Literal["put_listing", "drop_listing", "put_piece", "drop_piec
 
 logger = logging.getLogger("gradwire")
 
-_PAGE = 4096
 _FLUSH_SECONDS = 0.5
-_LOG_BYTES = 1 << 20
+_LOG_BYTES = 2 << 20
 _MOST_UNFLUSHED = 64 << 20  # past this, writers outrun the disk, and flush for themselves
 _ERRORS = (sqlite3.Error, DBAPIError, OSError)
 
@@ -74,7 +73,7 @@ class Transaction:
         """A row has the values of its table's first columns, in their order. `size` is that of all their data."""
         if rows:
             self._cursor.executemany(self._statements[verb], rows)
-            self.size += _PAGE + size
+            self.size += PAGE + size
 
 
 class Store:

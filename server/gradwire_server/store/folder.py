@@ -12,7 +12,7 @@ from sqlalchemy import URL, create_engine, event
 from gradwire_server.protocol.problems import StorageError
 
 FILE = "gradwire.sqlite"
-_PAGE = 4096
+PAGE = 16 << 10  # writes a large tensor twice as fast as the default does
 _KEPT_LOG_BYTES = 4 << 20
 _GROWTH = 128 << 10
 
@@ -50,7 +50,7 @@ class Folder:
 
     def make_room(self, cursor: sqlite3.Cursor) -> None:
         """Before a commit. If the log held pages for which the file has no room, not even a deletion could follow."""
-        needed = cursor.execute("PRAGMA page_count").fetchone()[0] * _PAGE
+        needed = cursor.execute("PRAGMA page_count").fetchone()[0] * self._page
         if hasattr(os, "posix_fallocate") and needed > (size := os.fstat(self._file).st_size):
             try:
                 os.posix_fallocate(self._file, size, needed - size + _GROWTH)
@@ -73,8 +73,8 @@ class Folder:
 
     def shrink(self, cursor: sqlite3.Cursor) -> bool:
         """Give some free pages back to the file system, and say whether more are left."""
-        cursor.executescript("PRAGMA incremental_vacuum(2000)")
-        self.checkpoint(cursor, kept_bytes=1 << 18)  # a full disk must still have room to log a deletion
+        cursor.executescript("PRAGMA incremental_vacuum(500)")
+        self.checkpoint(cursor, kept_bytes=1 << 19)  # a full disk must still have room to log a deletion
         return bool(cursor.execute("PRAGMA freelist_count").fetchone()[0])
 
     def close(self) -> None:
@@ -83,7 +83,8 @@ class Folder:
 
     def _configure(self, connection: sqlite3.Connection, _: Any) -> None:
         if not connection.execute("PRAGMA page_count").fetchone()[0]:
-            connection.executescript(f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL")
+            connection.executescript(f"PRAGMA page_size = {PAGE}; PRAGMA auto_vacuum = INCREMENTAL")
+        self._page: int = connection.execute("PRAGMA page_size").fetchone()[0]
         connection.executescript(f"""
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = {"FULL" if self.sync else "NORMAL"};

@@ -25,6 +25,7 @@ logger = logging.getLogger("gradwire")
 _FLUSH_SECONDS = 0.5
 _LOG_BYTES = 2 << 20
 _MOST_UNFLUSHED = 64 << 20  # past this, writers outrun the disk, and flush for themselves
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ERRORS = (sqlite3.Error, DBAPIError, OSError)
 
 
@@ -55,9 +56,10 @@ def _explained(error: BaseException) -> StorageError:
     logger.error("the store failed: %s", cause)
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return StorageError(f"the server's store is damaged: {cause}; restore a backup", code="damaged")
-    if name == "SQLITE_FULL" or getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return StorageError("the server's disk is full, so nothing was changed", code="disk_full")
-    return StorageError(f"the server could not use its store, so nothing was changed: {cause}; is its disk full?")
+    # SQLite reports a quota, or a limit on a file's size, as a write that failed.
+    if name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE") or getattr(cause, "errno", None) in _NO_ROOM:
+        return StorageError("the server's disk is full or takes no writes, so nothing was changed", code="disk_full")
+    return StorageError(f"the server could not use its store, so nothing was changed: {cause}")
 
 
 class Transaction:

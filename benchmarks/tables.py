@@ -13,7 +13,7 @@ def training(client: gw.Client, rows: int, workers: int) -> Repeated:
     user, item = (gw.input(name, ["batch"], value=rng.integers(0, rows, RATINGS)) for name in ("user", "item"))
     u, v = (gw.nn.Embedding(rows, 32, sparse=True)(ids) for ids in (user, item))
     loss = gw.mse_loss(gw.vecdot(u, v), gw.input("stars", ["batch"], value=rng.random(RATINGS)))
-    session = client.session(loss, dtype="float32")
+    session = client.session(loss, dtype="float32", durable=False)
     session.set_optimizer(gw.optim.Adagrad())
     return lambda steps: session.train(
         loss, steps=steps, batch_size=128, workers=workers, parallel="hogwild", progress=False

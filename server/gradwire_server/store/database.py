@@ -75,7 +75,7 @@ class Transaction:
         """A row has the values of its table's first columns, in their order. `size` is that of all their data."""
         if rows:
             self._cursor.executemany(self._statements[verb], rows)
-            self.size += PAGE + size
+            self.size += size
 
 
 class Store:
@@ -123,7 +123,7 @@ class Store:
                 raise _explained(error) if isinstance(error, _ERRORS) else error from None
             finally:
                 transaction.afterwards.clear()  # they hold the session's arrays, and some hold the transaction
-            self._unflushed += transaction.size
+            self._unflushed += transaction.size + 2 * PAGE  # the least that a commit writes
             if self._unflushed > _MOST_UNFLUSHED and not current_allowance().hurried:
                 self.flush()
 

@@ -125,6 +125,17 @@ def test_the_store_does_not_grow_with_the_steps_and_a_deleted_session_frees_its_
         assert api.gauge("gradwire_store_bytes") < sizes[0] / 10
 
 
+def test_space_comes_back_once_a_read_that_held_the_log_has_ended(tmp_path):
+    with serving(tmp_path) as api:
+        session = table_session(api, 200_000)
+        with closing(sqlite3.connect(tmp_path / "gradwire.sqlite")) as reader:
+            reader.execute("BEGIN")
+            reader.execute("SELECT count(*) FROM pieces").fetchall()
+            session("DELETE")
+            assert api.gauge("gradwire_store_bytes") > 25e6
+        eventually(lambda: api.gauge("gradwire_store_bytes") < 5e6)
+
+
 def test_a_full_disk_undoes_the_change_and_harms_nothing_else(tmp_path):
     with serving(tmp_path) as api:
         small, large = api.session(COUNTER, CLIMB), table_session(api, 20_000)

@@ -137,12 +137,13 @@ class Store:
         except (*_ERRORS, TypeError) as error:  # damage can give a column another type
             raise _explained(error) from None
 
-    def flush(self) -> None:
+    def flush(self, kept_log_bytes: int = 2 * _LOG_BYTES) -> None:
         """Put all that is committed where a power cut cannot take it."""
         with self._upkeep():
             if self._unflushed:
                 self._unflushed = 0
-                self.folder.checkpoint(self._cursor)
+                if not self.folder.checkpoint(self._cursor, kept_log_bytes):
+                    self._unflushed = PAGE  # so that the next round tries again
 
     def shrink(self) -> None:
         """Give back the space of what was deleted, in steps between which others may write."""
@@ -151,6 +152,8 @@ class Store:
             more = False
             with self._upkeep():
                 more = self.folder.shrink(self._cursor)
+                self._unflushed += PAGE
+                self.flush(kept_log_bytes=1 << 19)  # a full disk must still have room to log a deletion
 
     def close(self) -> None:
         self._is_closing.set()

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import sqlite3
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from gradwire_server.protocol.problems import StorageError
 
 FILE = "gradwire.sqlite"
 PAGE = 16 << 10  # writes a large tensor twice as fast as the default does
-_KEPT_LOG_BYTES = 4 << 20
 _GROWTH = 128 << 10
 
 
@@ -22,6 +22,7 @@ class Folder:
 
     def __init__(self, path: Path, *, sync: bool) -> None:
         self.path, self.sync = path, sync
+        self._copying = threading.Lock()  # SQLite does not wait for another checkpoint; it skips this one
         with ExitStack() as opened:
             try:
                 path.mkdir(0o700, parents=True, exist_ok=True)
@@ -62,24 +63,30 @@ class Folder:
         """Most of a checkpoint's work, done while others write."""
         with closing(self.engine.raw_connection()) as connection, closing(connection.cursor()) as cursor:
             for _ in range(2):  # the second time, for what came during the first
-                cursor.execute("PRAGMA wal_checkpoint(PASSIVE)")
-                cursor.fetchall()
+                self._copied_log(cursor)
 
-    def checkpoint(self, cursor: sqlite3.Cursor, kept_bytes: int = _KEPT_LOG_BYTES) -> None:
+    def checkpoint(self, cursor: sqlite3.Cursor, kept_bytes: int) -> bool:
+        """Whether all of the log was copied, which a long read can hold up."""
         cursor.execute(f"PRAGMA journal_size_limit = {kept_bytes}")
-        cursor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        if not self._copied_log(cursor):
+            return False
         # The next write restarts the log, which waits for the disk. This one spares a caller that.
         cursor.execute("PRAGMA user_version = 0")
+        return True
 
     def shrink(self, cursor: sqlite3.Cursor) -> bool:
         """Give some free pages back to the file system, and say whether more are left."""
         cursor.executescript("PRAGMA incremental_vacuum(500)")
-        self.checkpoint(cursor, kept_bytes=1 << 19)  # a full disk must still have room to log a deletion
         return bool(cursor.execute("PRAGMA freelist_count").fetchone()[0])
 
     def close(self) -> None:
         self.engine.dispose()
         self._opened.close()
+
+    def _copied_log(self, cursor: Any) -> bool:
+        with self._copying:
+            [(busy, frames, copied)] = cursor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        return not busy and frames == copied
 
     def _configure(self, connection: sqlite3.Connection, _: Any) -> None:
         if not connection.execute("PRAGMA page_count").fetchone()[0]:

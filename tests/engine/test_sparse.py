@@ -6,6 +6,7 @@ from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Context, Model
 from gradwire_engine.model.stepping import Descend
 from gradwire_engine.nn import optimizers
+from gradwire_engine.runtime.team import Team
 from support.graphs import assert_close, formulas, node
 
 TABLE = np.arange(1.0, 19.0).reshape(6, 3) / 10
@@ -67,6 +68,27 @@ def test_touched_rows_move_as_a_dense_table_of_them_would(optimizer, accumulatin
                 model.descend("y", (), Context())
     assert_close(sparse.read()["table"][[1, 4]], dense.read()["table"])
     assert (sparse.read()["table"][[0, 2, 3, 5]] == TABLE[[0, 2, 3, 5]]).all()
+
+
+@pytest.mark.parametrize("row", [(), (1,), (2,), (5,), (3, 11), (700,)], ids=str)
+@pytest.mark.parametrize("count", [1, 5, 900])
+def test_rows_of_any_shape_are_updated_in_place(row, count, rng):
+    """Beside a second table with one look-up, whose update has the same elements and so may share a kernel."""
+    table, ids, other = rng.random((1000, *row)), rng.integers(0, 1000, count), rng.random((3, count))
+    model = model_with("sum(table[ids]^2)", True, table, ids)
+    model.extend(
+        [node("other", "parameter", value=other, sparse=True), node("one", "constant", value=[2], dtype="int64")]
+    )
+    model.extend(formulas(both="y + sum(other[one])"))
+    model.team = Team(2)
+    model.set_optimizer(optimizers.SGD(lr=0.01, momentum=0.5))
+    uses, velocity = np.bincount(ids, minlength=1000).reshape(-1, *[1] * len(row)), 0
+    for _ in range(3):
+        model.descend("both", (), Context())
+        velocity = 0.5 * velocity + 2 * uses * table
+        table = table - 0.01 * velocity
+    assert_close(model.read()["table"], table)
+    assert_close(other - model.read()["other"], np.outer([0, 0, 0.0425], np.ones(count)))
 
 
 def test_a_step_needs_no_memory_of_the_table_s_size():

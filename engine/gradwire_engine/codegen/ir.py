@@ -231,6 +231,11 @@ class Function:
             self.module.declarations[name] = f"declare void @{name}({value.type}, ptr, i32, {mask.type})"
             self._lines.append(f"call void @{name}({value}, {place}, i32 {alignment}, {mask})")
 
+    def prefetch(self, address: Value, offset: int) -> None:
+        """Any address is safe."""
+        self.module.declarations["llvm.prefetch.p0"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+        self._lines.append(f"call void @llvm.prefetch.p0({self._pointer(address, offset)}, i32 0, i32 3, i32 1)")
+
     def label(self) -> str:
         return f"b{next(self._numbers)}"
 
@@ -269,6 +274,15 @@ class Function:
         for phi, value in zip((index, *phis), (following, *loop.carried), strict=True):
             phi.comes(value)
         self.branch(following < end, head, after)
+        self.begin(after)
+
+    @contextmanager
+    def only_if(self, condition: Value) -> Iterator[None]:
+        inside, after = self.label(), self.label()
+        self.branch(condition, inside, after, likely=True)
+        self.begin(inside)
+        yield
+        self.jump(after)
         self.begin(after)
 
     def amended(

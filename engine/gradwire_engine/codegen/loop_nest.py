@@ -3,12 +3,12 @@
 A kernel knows its structure only. Sizes, strides and numbers are words on the tape:
 
     the first axis's extent in one chunk, each axis's extent,
-    for each operand: base, offset, bytes from chunk to chunk, bytes along each axis,
+    for each operand: base, offset, bytes from chunk to chunk, bytes along each axis, and between picked rows,
     the bits of each number.
 """
 
 import math
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,6 +16,9 @@ from gradwire_engine.codegen.elementwise import apply, cast
 from gradwire_engine.codegen.ir import SAME_WIDTH_INTEGER, Function, Module, Value
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.core.dtypes import FLOATS, INTEGER_RANGE, ITEMSIZE, DType
+from gradwire_engine.core.memory import ALIGNMENT
+
+_ROWS_AHEAD = 6  # a list of rows has slack to read after its end
 
 # How an operand moves along the innermost axis.
 Pace: TypeAlias = Literal["fixed", "unit", "strided"]
@@ -24,6 +27,8 @@ Pace: TypeAlias = Literal["fixed", "unit", "strided"]
 class Access(NamedTuple):
     dtype: DType
     pace: Pace
+    picker: int | None = None
+    """The operand whose element says which row this one is at. It is fixed along the innermost axis."""
 
 
 class Step(NamedTuple):
@@ -66,18 +71,21 @@ class _Writer:
     def __init__(self, structure: Structure, function: Function) -> None:
         self.structure, self.function = structure, function
         sizes = [ITEMSIZE[step.dtype] for step in structure.steps if step.dtype in FLOATS]
-        self.lanes = structure.vectors.width // min(sizes, default=4) if structure.rank else 1
+        picked = [access for access in structure.operands if access.picker is not None]
+        self.has_rows = structure.rank > 0 and not (picked and all(access.pace == "fixed" for access in picked))
+        self.lanes = structure.vectors.width // min(sizes, default=4) if self.has_rows else 1
         self.addresses: list[Value] = []
         self.strides: list[list[Value]] = []
         self.values: dict[int, Value] = {}
+        self.picked_rows: dict[int, Value] = {}
         self._words_read = 0
 
     def write(self) -> None:
         function, rank = self.function, self.structure.rank
         _, bases, chunk, _ = function.parameters
         span, *extents = self._words(1 + rank)
-        for _ in self.structure.operands:
-            base, offset, chunk_stride, *strides = self._words(3 + rank)
+        for access in self.structure.operands:
+            base, offset, chunk_stride, *strides = self._words(3 + rank + (access.picker is not None))
             self.addresses.append(function.load(bases, base * 8) + offset + chunk * chunk_stride)
             self.strides.append(strides)
         for index, step in enumerate(self.structure.steps):
@@ -90,7 +98,8 @@ class _Writer:
                 loop = outer_loops.enter_context(function.loop(extent, *self.addresses))
                 self.addresses = loop.carried
                 loop.carried = [at + strides[axis] for at, strides in zip(self.addresses, self.strides, strict=True)]
-            if rank:
+            self.addresses = [self._at_picked_row(operand) for operand in range(len(self.addresses))]
+            if self.has_rows:
                 self._row(extents[-1])
             else:
                 self._single()
@@ -105,11 +114,25 @@ class _Writer:
         bits = cast(self._words(1)[0], SAME_WIDTH_INTEGER.get(dtype, dtype))
         return bits.convert("bitcast", dtype) if dtype in FLOATS else bits
 
+    def _at_picked_row(self, operand: int) -> Value:
+        if (picker := self.structure.operands[operand].picker) is None:
+            return self.addresses[operand]
+        table, rows, stride = self.addresses[operand], self.addresses[picker], self.strides[operand].pop()
+        self.picked_rows[operand] = row = self.function.load(rows, 0)
+        coming = table + self.function.load(rows, 8 * _ROWS_AHEAD) * stride
+        for offset in (0, ALIGNMENT) if self.has_rows else (0,):
+            self.function.prefetch(coming, offset)
+        return table + row.intrinsic("smax", 0) * stride
+
+    def _if_stored(self, operand: int) -> AbstractContextManager[None]:
+        return self.function.only_if(self.picked_rows[operand] >= 0) if operand in self.picked_rows else nullcontext()
+
     def _single(self) -> None:
         self._load_fixed()
         self._compute()
         for store in self.structure.stores:
-            self._store_fixed(store, self.values[store.step])
+            with self._if_stored(store.operand):
+                self._store_fixed(store, self.values[store.step])
 
     def _row(self, length: Value) -> None:
         function, lanes = self.function, self.lanes
@@ -130,19 +153,20 @@ class _Writer:
 
         def finish_vector(mask: Value | None) -> list[Value]:
             for store, value in results:
-                self._store(store.operand, value, mask)
+                with self._if_stored(store.operand):
+                    self._store(store.operand, value, mask)
             terms = [self.values[store.step] for store in reductions]
             if mask is not None:
                 terms = [mask.select(term, self._neutral(store)) for store, term in zip(reductions, terms, strict=True)]
             return [_combine(s, total.value, term) for s, total, term in zip(reductions, totals, terms, strict=True)]
 
         function.begin(whole)
-        so_far = finish_vector(None)
+        so_far, whole = finish_vector(None), function.block
         for phi, value in zip((column, *totals), (self.column + lanes, *so_far), strict=True):
             phi.comes(value)
         function.branch(left > lanes, head, after, likely=True)
         function.begin(partial)
-        last = finish_vector(function.first_lanes(left, lanes))
+        last, partial = finish_vector(function.first_lanes(left, lanes)), function.block
         function.jump(after)
         function.begin(after)
         finals = [function.phi(value, whole) for value in so_far]
@@ -175,7 +199,7 @@ class _Writer:
                 self.values[index] = apply(function, dtype, *(self.values[k] for k in arguments))
 
     def _load(self, operand: int) -> Value:
-        (dtype, pace), address = self.structure.operands[operand], self.addresses[operand]
+        (dtype, pace, _), address = self.structure.operands[operand], self.addresses[operand]
         if pace == "unit":
             return cast(self.function.load(address, self.column * ITEMSIZE[dtype], _stored(dtype), self.lanes), dtype)
         vector = self.function.undefined(_stored(dtype), self.lanes)

@@ -37,6 +37,13 @@ class _Body:
             if target.buffer in needed or target.buffer.base is not None:
                 self.stores[len(self.operands)] = step, assignment
                 self.operands.append(target)
+        self.pickers: dict[int, int] = {}
+        """For each operand that picks rows, the operand that lists them."""
+        for operand, view in enumerate(self.operands):
+            if view.picks:
+                if view.picks.rows not in self.operands:
+                    self.operands.append(view.picks.rows)
+                self.pickers[operand] = self.operands.index(view.picks.rows)
 
     def _add(self, step: Step) -> int:
         self.steps.append(step)
@@ -57,7 +64,7 @@ class _Body:
 def instructions_for(group: Sequence[Assignment], needed: Set[Buffer], vectors: Vectors) -> list[Instruction]:
     """`needed` holds the buffers that something outside the group reads."""
     body = _Body(group, needed)
-    views = _arranged(body.operands)
+    views = _arranged(body.operands, list(body.pickers.values()))
     shape = views[0].shape
     targets = [views[operand] for operand in body.stores]
     weight = sum(elementwise.cost(assignment.function) for assignment in group) + 2 * len(views)
@@ -85,10 +92,15 @@ def instructions_for(group: Sequence[Assignment], needed: Set[Buffer], vectors: 
 
     words: list[View | int] = [span, *shape]
     for view, chunk_stride in zip(views, chunk_strides, strict=True):
-        words += [view, *(stride * view.itemsize for stride in (chunk_stride, *view.strides))]
-    accesses = tuple(Access(view.dtype, _pace(view)) for view in views)
+        strides = [chunk_stride, *view.strides]
+        if view.picks:
+            if any(view.picks.rows.strides):  # else there is one row, and its axis is gone
+                strides[:2] = 0, 0
+            strides.append(view.picks.stride)
+        words += [view, *(stride * view.itemsize for stride in strides)]
+    accesses = tuple(Access(view.dtype, _pace(view), body.pickers.get(k)) for k, view in enumerate(views))
     kernel = Structure(len(shape), accesses, tuple(body.steps), tuple(stores), vectors)
-    return [*before, Instruction(kernel, words + body.numbers, [views[k] for k in body.stores], chunks), *after]
+    return [*before, Instruction(kernel, [*words, *body.numbers], [views[k] for k in body.stores], chunks), *after]
 
 
 def _pace(view: View) -> Pace:
@@ -96,7 +108,7 @@ def _pace(view: View) -> Pace:
     return "fixed" if stride == 0 else "unit" if stride == 1 else "strided"
 
 
-def _arranged(views: list[View]) -> list[View]:
+def _arranged(views: list[View], pickers: Sequence[int]) -> list[View]:
     """The views over as few axes as possible, with the best one to vectorise last."""
     shape = list(views[0].shape)
     strides = [[view.strides[axis] for view in views] for axis in range(len(shape))]
@@ -104,7 +116,10 @@ def _arranged(views: list[View]) -> list[View]:
         if strides[axis - 1] == [stride * shape[axis] for stride in strides[axis]]:
             shape[axis - 1 : axis + 1] = [shape[axis - 1] * shape[axis]]
             del strides[axis - 1]
-    if shape:
+    if shape and any(strides[0][operand] for operand in pickers):
+        if len(shape) == 1:  # a vector cannot span picked rows, so each element is a row of its own
+            shape, strides = [*shape, 1], [*strides, [0] * len(views)]
+    elif shape:
         # The first axis is eligible at any length. It is usually the batch, whose size must not change the kernel.
         eligible = [axis for axis in range(len(shape)) if axis == 0 or shape[axis] >= _SHORT]
         best = min(reversed(eligible), key=lambda axis: sum(stride not in (0, 1) for stride in strides[axis]))

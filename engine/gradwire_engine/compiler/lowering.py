@@ -23,6 +23,7 @@ from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor, ancestry
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.primitives.elementwise import Cast, Elementwise
+from gradwire_engine.primitives.indexing import PickRows
 from gradwire_engine.primitives.layout import Assemble, Broadcast, Permute, Reshape, Window
 from gradwire_engine.primitives.reduction import Reduce
 from gradwire_engine.runtime.kernels import basic
@@ -75,6 +76,9 @@ class Lowering:
         if not (isinstance(place, View) and place.is_contiguous):
             place = self.places[tensor] = self.copy(place, whole(tensor.shape))
         return place
+
+    def picked(self, table: Tensor, rows: Tensor) -> View:
+        return self.view(table).picked(self.contiguous(rows))
 
     def deliver(self, tensor: Tensor, target: View, foreign: Container[Buffer] = ()) -> None:
         """Put a tensor into row-major memory outside the arena: if possible, by computing it there."""
@@ -142,6 +146,11 @@ def _layout(op: Reshape | Permute | Broadcast | Window, program: Lowering, node:
     view = x.reshaped(shape) or program.contiguous(node.inputs[0]).reshaped(shape)
     assert view is not None
     return view
+
+
+@lower.register
+def _pick_rows(op: PickRows, program: Lowering, node: Node) -> Source:
+    return program.assign("cast", result_of(node), program.picked(*node.inputs))
 
 
 @lower.register

@@ -1,6 +1,5 @@
 """The compiler's stages, in order."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -16,7 +15,7 @@ from gradwire_engine.compiler.statements import Assignment, Instruction, Loop, S
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Tensor, ancestry
 from gradwire_engine.primitives.base import Placeholder
-from gradwire_engine.runtime.kernels import basic, control, sparse
+from gradwire_engine.runtime.kernels import basic, control
 from gradwire_engine.transforms.simplify import simplify
 from gradwire_engine.transforms.sparse import Rows
 
@@ -49,18 +48,14 @@ def _require_finite(program: Lowering, guard: Guard) -> None:
 
 def _update(program: Lowering, updates: Mapping[Tensor, Tensor | Rows]) -> None:
     """The second phase of a step. No state is written until every check and every loop has passed."""
-    stores = []
-    for table, new in updates.items():
-        if isinstance(new, Rows):
-            target, rows, values = program.view(table), program.contiguous(new.rows), program.contiguous(new.values)
-            row_bytes = math.prod(target.shape[1:]) * target.itemsize
-            stores.append(Instruction(sparse.store_rows, [target, rows, values, rows.elements, row_bytes], [target]))
-    dense = {program.view(old): program.places[new] for old, new in updates.items() if isinstance(new, Tensor)}
+    targets = [
+        program.picked(old, new.rows) if isinstance(new, Rows) else program.view(old) for old, new in updates.items()
+    ]
+    values = [program.places[new.values if isinstance(new, Rows) else new] for new in updates.values()]
     # Instructions never move, and an assignment never rises above an instruction that reads its target.
     others = [k for k, statement in enumerate(program.statements) if not isinstance(statement, Assignment)]
-    program.statements.insert(max(others, default=-1) + 1, Instruction(None, list(dense)))
-    program.overwrite(list(dense), list(dense.values()))
-    program.statements += stores
+    program.statements.insert(max(others, default=-1) + 1, Instruction(None, targets))
+    program.overwrite(targets, values)
 
 
 def _without_dead(statements: Sequence[Statement], outliving: Sequence[View]) -> list[Statement]:

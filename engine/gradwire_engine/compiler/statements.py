@@ -29,6 +29,14 @@ class Buffer:
     """Its entry in a run's table of addresses; None if it lies in the arena."""
 
 
+class Picks(NamedTuple):
+    """The rows of a table that a view's rows stand for. No two are the same, and nothing is written to row -1."""
+
+    rows: View
+    """Of the view's shape."""
+    stride: int
+
+
 class View(NamedTuple):
     """Strides and the offset count elements."""
 
@@ -37,6 +45,8 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    picks: Picks | None = None
+    """Only in an assignment."""
 
     @staticmethod
     def fresh(shape: tuple[int, ...], dtype: DType, base: int | None = None) -> View:
@@ -63,7 +73,14 @@ class View(NamedTuple):
         return self.permuted([axis for axis, size in enumerate(self.shape) if size != 1]) if 1 in self.shape else self
 
     def permuted(self, axes: Sequence[int]) -> View:
-        return self._replace(shape=tuple([self.shape[k] for k in axes]), strides=tuple([self.strides[k] for k in axes]))
+        shape, strides = tuple([self.shape[k] for k in axes]), tuple([self.strides[k] for k in axes])
+        picks = self.picks and self.picks._replace(rows=self.picks.rows.permuted(axes))
+        return View(self.buffer, self.dtype, shape, strides, self.offset, picks)
+
+    def picked(self, rows: View) -> View:
+        shape = (*rows.shape, *self.shape[1:])
+        spread = rows._replace(shape=shape, strides=(*rows.strides, *[0] * len(self.shape[1:])))
+        return self._replace(shape=shape, picks=Picks(spread, self.strides[0]))
 
     def broadcast(self, shape: tuple[int, ...]) -> View:
         if shape == self.shape:
@@ -121,7 +138,8 @@ class Assignment:
 
     @property
     def reads(self) -> list[View]:
-        return [source for source in self.sources if isinstance(source, View)]
+        views = [source for source in self.sources if isinstance(source, View)]
+        return views + [view.picks.rows for view in (*views, self.target) if view.picks]
 
     @property
     def writes(self) -> list[View]:

@@ -19,9 +19,9 @@ from gradwire_engine.model.tracing import Query, Trace
 from gradwire_engine.model.watch import guard
 from gradwire_engine.nn.optimizers import Optimizer
 from gradwire_engine.ops.arithmetic import clip, maximum, minimum, sqrt
-from gradwire_engine.ops.indexing import rows_of
 from gradwire_engine.ops.reductions import sum
 from gradwire_engine.primitives.elementwise import cast
+from gradwire_engine.primitives.indexing import PickRows
 from gradwire_engine.primitives.layout import full
 from gradwire_engine.transforms.sparse import Rows, merged, sparse_gradient
 
@@ -139,7 +139,7 @@ class _Update:
             return table
         if table.shape[0] == 0:
             return full(self.gradient.shape, 0, table.dtype)
-        return rows_of(table, maximum(self._rows, 0))
+        return PickRows()(table, self._rows)
 
     def _write(self, table: Tensor, value: Tensor) -> None:
         self._plan.updates[table] = value if self._rows is None else Rows(self._rows, value)

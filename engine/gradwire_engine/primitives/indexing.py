@@ -86,3 +86,12 @@ class MergeRows(Primitive):
 
     def results(self, *inputs: Tensor) -> Sequence[TensorType]:
         return [(x.shape, x.dtype) for x in inputs]
+
+
+@dataclass(frozen=True)
+class PickRows(Primitive):
+    """`table[rows]` for the rows that MergeRows gives, within the kernel that uses it. Row -1 reads as row 0."""
+
+    def result(self, *inputs: Tensor) -> TensorType:
+        table, rows = inputs
+        return (*rows.shape, *table.shape[1:]), table.dtype

@@ -39,17 +39,3 @@ def merge_rows(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
     else:
         _merge(words, bases, pointer(merged, np.float64), pointer(values, np.float64))
     return OK
-
-
-@kernel
-def store_rows(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
-    """table, rows, values | count, row bytes"""
-    table, rows, values = (
-        operand(words, bases, 0),
-        pointer(operand(words, bases, 1), np.int64),
-        operand(words, bases, 2),
-    )
-    for k in range(words[6]):
-        if rows[k] >= 0:
-            copy_row(table + rows[k] * words[7], values + k * words[7], words[7])
-    return OK

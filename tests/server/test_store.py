@@ -12,6 +12,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import create_engine
 
 from gradwire_server.protocol.problems import StorageError
+from gradwire_server.store.folder import PAGE
 from gradwire_server.store.migrations import migrate
 from gradwire_server.store.schema import metadata
 from support.graphs import CLIMB, COUNTER, formulas, node
@@ -113,16 +114,32 @@ def test_a_step_stores_its_rows_and_neither_the_table_nor_the_data(tmp_path):
         assert keeper_of(api, "s").residence.contents.latest_bytes < 32_000
 
 
+def test_neither_a_declared_table_nor_its_optimizer_s_zeros_are_stored_a_second_time(tmp_path, rng):
+    nodes = [
+        node("table", "parameter", value=rng.random((20_000, 4)).tolist(), sparse=True),
+        *formulas(loss="sum(table[[3, 7]]^2)"),
+    ]
+    with serving(tmp_path) as api:
+        session = api.session(nodes, {"kind": "adam"}, id="s")
+        for _ in range(2):
+            session("POST", "/step", loss="loss")
+        expected = session.checkpoint()
+    assert sql(tmp_path, "SELECT sum(length(data)) FROM pieces")[0][0] < 1.02 * 640_000
+    with serving(tmp_path) as api:
+        assert api.at("s").checkpoint() == expected
+
+
 def test_the_store_does_not_grow_with_the_steps_and_a_deleted_session_frees_its_space(tmp_path, rng):
     with serving(tmp_path) as api:
         session, sizes = table_session(api, 80_000), []
         for _ in range(300):
             session("POST", "/step", loss="loss", inputs={"ids": rng.integers(0, 80_000, 200).tolist()})
             sizes.append(sql(tmp_path, "SELECT sum(length(data)) FROM pieces")[0][0])
-        assert max(sizes) < 1.26 * sizes[0]
+        held = 2 * 80_000 * 16 * 8  # the table, and Adagrad's sums
+        assert max(sizes) < 1.26 * held
         assert sizes != sorted(sizes)
         session("DELETE")
-        assert api.gauge("gradwire_store_bytes") < sizes[0] / 10
+        assert api.gauge("gradwire_store_bytes") < held / 10
 
 
 def test_space_comes_back_once_a_read_that_held_the_log_has_ended(tmp_path):
@@ -141,11 +158,11 @@ def test_a_full_disk_undoes_the_change_and_harms_nothing_else(tmp_path):
         small, large = api.session(COUNTER, CLIMB), table_session(api, 20_000)
         before, version = large.checkpoint(), large("GET")["version"]
         api.service.store._cursor.execute(f"PRAGMA max_page_count = {sql(tmp_path, 'PRAGMA page_count')[0][0] + 10}")
-        key = {"Idempotency-Key": "k"}
-        reply = large.send("POST", "/step", key, loss="loss", inputs={"ids": [1]})
+        key, many = {"Idempotency-Key": "k"}, {"ids": list(range(10_000))}
+        reply = large.send("POST", "/step", key, loss="loss", inputs=many)
         assert (refused(reply, 503)["code"], reply.headers["retry-after"]) == ("disk_full", "300")
         assert (large.checkpoint(), large("GET")["version"]) == (before, version)
-        job = large("POST", "/jobs?wait=60", kind="train", loss="loss", steps=5, inputs={"ids": [1]})
+        job = large("POST", "/jobs?wait=60", kind="train", loss="loss", steps=5, inputs=many)
         assert (job["status"], job["error"]["code"]) == ("failed", "disk_full")
         assert (large("GET", f"/jobs/{job['id']}"), large.checkpoint()) == (job, before)
         assert small("POST", "/step", loss="loss")["steps"] == 1
@@ -153,7 +170,7 @@ def test_a_full_disk_undoes_the_change_and_harms_nothing_else(tmp_path):
         assert refused(api.send("POST", "/v1/sessions", key, nodes=huge, id="huge"), 503)["code"] == "disk_full"
         refused(api.at("huge").send("GET"), 404)
         api.service.store._cursor.execute("PRAGMA max_page_count = 1000000")
-        assert large("POST", "/step", key, loss="loss", inputs={"ids": [1]})["steps"] == 1
+        assert large("POST", "/step", key, loss="loss", inputs=many)["steps"] == 1
         assert api("POST", "/v1/sessions", key, nodes=huge, id="huge")["version"] == 1
 
 
@@ -179,6 +196,50 @@ def test_damage_is_noticed_and_stays_with_its_session(tmp_path, damage):
         assert api.at("sound")("POST", "/step", loss="loss")["steps"] == 2
         api.at("hurt")("DELETE")
         assert api.session(COUNTER, id="hurt")("GET")["steps"] == 0
+
+
+@pytest.fixture(scope="module")
+def crowd(tmp_path_factory):
+    """A store with enough sessions for its tables and indices to have several pages, and each one's checkpoint."""
+    folder = tmp_path_factory.mktemp("crowd")
+    with serving(folder) as api:
+        for number in range(12):
+            nodes = [
+                *COUNTER,
+                *(node(f"data{k}", "input", value=[number] * (3000 if k == 0 else 30)) for k in range(50)),
+            ]
+            api.session(nodes, CLIMB, id=f"s{number}")("POST", "/step", loss="loss")
+        return folder, {f"s{number}": api.at(f"s{number}").checkpoint() for number in range(12)}
+
+
+def survivors(content, folder, expected):
+    (folder / "gradwire.sqlite").write_bytes(content)
+    with serving(folder) as api:
+        replies = {name: api.at(name).send("GET", "/checkpoint") for name in expected}
+        assert all(reply.content == expected[name] for name, reply in replies.items() if reply.is_success)
+        assert {reply.json()["code"] for reply in replies.values() if reply.is_error} <= {"damaged", "unknown_session"}
+        for summary in api("GET", "/v1/sessions")["sessions"]:
+            api.at(summary["id"])("DELETE")
+        assert api.session(COUNTER, CLIMB)("POST", "/step", loss="loss")["steps"] == 1
+    assert len(list(folder.glob("damaged-*.sqlite"))) == 1
+    return sum(reply.is_success for reply in replies.values())
+
+
+@pytest.mark.parametrize(
+    "tree", ["sqlite_autoindex_pieces_1", "sessions", "sqlite_autoindex_sessions_1", "alembic_version"]
+)
+def test_damage_to_an_index_or_to_the_list_of_sessions_loses_nothing(crowd, tmp_path, tree):
+    folder, expected = crowd
+    [(page,)] = sql(folder, f"SELECT rootpage FROM sqlite_schema WHERE name = '{tree}'")
+    content = bytearray((folder / "gradwire.sqlite").read_bytes())
+    content[(page - 1) * PAGE : page * PAGE] = b"\xff" * PAGE
+    assert survivors(content, tmp_path, expected) == len(expected)
+
+
+def test_a_file_that_was_cut_short_keeps_the_sessions_that_lie_before_the_cut(crowd, tmp_path):
+    folder, expected = crowd
+    content = (folder / "gradwire.sqlite").read_bytes()
+    assert 6 <= survivors(content[: len(content) * 3 // 4], tmp_path, expected) < len(expected)
 
 
 def test_a_file_that_is_no_database_or_is_from_a_later_release_is_left_alone(tmp_path):

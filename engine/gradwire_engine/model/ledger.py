@@ -7,6 +7,8 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import Array
 
+ZEROS = ""
+
 
 class Change(NamedTuple):
     name: str
@@ -14,6 +16,8 @@ class Change(NamedTuple):
     """None if it is gone."""
     rows: Array | None = None
     """None if any part of it may differ."""
+    origin: str | None = None
+    """What it differs from in those rows, if not its last saved self: another array, or ZEROS."""
 
 
 class Ledger:
@@ -22,22 +26,26 @@ class Ledger:
     def __init__(self, saved: Mapping[str, Array]) -> None:
         self._saved = dict(saved)
         self._written: dict[str, Array | None] = {}
+        self._began_as_zeros: dict[str, Array] = {}
 
     def writing(self, name: str, before: Array | None, array: Array, flags: Array | None) -> None:
-        """`array` is `before`, or a copy that takes its place. With `flags`, only the rows that get one change."""
-        if before is not None and self._saved.get(name) is before:
+        """`array` is `before`, or a copy that takes its place, or new zeros. With `flags`, only flagged rows change."""
+        if before is None:
+            self._began_as_zeros[name] = array
+        elif self._saved.get(name) is before:
             self._saved[name] = array
         self._written[name] = flags
 
     def changes(self, arrays: Mapping[str, Array]) -> Iterator[Change]:
         rows: dict[int, Array] = {}  # a table and its optimizer's memory share their flags
         for name, array in arrays.items():
-            if self._saved.get(name) is not array:
+            origin = ZEROS if self._began_as_zeros.get(name) is array else None
+            if origin is None and self._saved.get(name) is not array:
                 yield Change(name, array)
             elif (flags := self._written.get(name)) is not None:
                 if id(flags) not in rows:
                     rows[id(flags)] = np.flatnonzero(flags)
-                yield Change(name, array, rows[id(flags)])
+                yield Change(name, array, rows[id(flags)], origin)
             elif name in self._written:
                 yield Change(name, array)
         for name in self._saved.keys() - arrays.keys():
@@ -45,7 +53,7 @@ class Ledger:
 
     def settle(self, changes: list[Change]) -> None:
         """These, which were all of them, are saved."""
-        for name, array, rows in changes:
+        for name, array, rows, _ in changes:
             if array is None:
                 del self._saved[name]
             else:
@@ -53,3 +61,4 @@ class Ledger:
             if (flags := self._written.get(name)) is not None:
                 flags[slice(None) if rows is None else rows] = False
         self._written.clear()
+        self._began_as_zeros.clear()

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, TypeAlias
 
+import numpy as np
 from pydantic import Field
 
 from gradwire_engine.core.arrays import SparseGradient, read_array
@@ -21,6 +22,7 @@ from gradwire_engine.graph.declarations import Declaration, with_values
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.calls import Seed
 from gradwire_engine.model.gradients import read_gradient
+from gradwire_engine.model.ledger import Change
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.slots import FACTOR, STATE, Slot
 from gradwire_engine.nn.optimizers import AnyOptimizer
@@ -77,6 +79,19 @@ def arrays_of(model: Model) -> dict[str, Array]:
             arrays[f"{_ACCUMULATED}{name}/rows"], gradient = gradient.rows, gradient.values
         arrays[_ACCUMULATED + name] = gradient
     return arrays
+
+
+def is_stepped(model: Model, name: str) -> bool:
+    """Whether steps write the array of this name."""
+    leaf = model.graph.leaves.get(name)
+    return isinstance(leaf.node.op, Parameter) if leaf is not None else not name.startswith(_DECLARED)
+
+
+def with_origin(change: Change, arrays: Mapping[str, Array]) -> Change:
+    """A tensor that is still its declared value need not be stored again. That is only ever replaced along with it."""
+    origin = _DECLARED + change.name
+    is_declared = change.array is not None and change.array.ndim and change.array is arrays.get(origin)
+    return change._replace(rows=np.empty(0, np.int64), origin=origin) if is_declared else change
 
 
 def restored(head: Head, parts: Sequence[Any], arrays: Mapping[str, Array], team: Team | None) -> Model:

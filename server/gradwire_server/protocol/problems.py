@@ -65,6 +65,13 @@ class StorageError(BusyError):
     retry_after = 300
 
 
+class RepairedError(StorageError):
+    """The store's file was damaged, and has been rebuilt from all that could be read."""
+
+    code = "repaired"
+    retry_after = 1
+
+
 _STATUSES: dict[type[GradwireError], int] = {
     UnreadableError: 400,
     AccessError: 401,
@@ -80,6 +87,7 @@ _STATUSES: dict[type[GradwireError], int] = {
     QuotaError: 429,
     BusyError: 503,
     StorageError: 503,
+    RepairedError: 503,
 }
 
 

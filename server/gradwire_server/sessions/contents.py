@@ -14,10 +14,10 @@ from gradwire_engine.model import snapshot
 from gradwire_engine.model.ledger import Change, Ledger
 from gradwire_engine.model.model import Model
 from gradwire_engine.runtime.team import Team
-from gradwire_server.protocol.codecs import decode_arrays, encode_msgpack
+from gradwire_server.protocol.codecs import decode_arrays
 from gradwire_server.protocol.messages import JobInfo
 from gradwire_server.protocol.problems import NotFoundError
-from gradwire_server.sessions.documents import documents_under, filed
+from gradwire_server.sessions.documents import as_array, documents_under, filed
 from gradwire_server.sessions.receipts import Receipts
 from gradwire_server.store.database import Transaction
 from gradwire_server.store.schema import Listing
@@ -34,12 +34,12 @@ _QUICK_BYTES = 512 << 10
 class Contents:
     """With no shelf, nothing is saved, and nothing is tracked for that."""
 
-    def __init__(self, model: Model, shelf: Shelf | None, stored: Mapping[str, Array] | None = None) -> None:
+    def __init__(self, model: Model, shelf: Shelf | None, stored: Mapping[str, Array] = {}) -> None:
         self.model, self.shelf = model, shelf
-        self.receipts = Receipts(stored or {})
-        ended = sorted(documents_under(_JOB, stored or {}).values(), key=lambda info: info["version"])
-        self._ended = {info["id"]: encode_msgpack(info) for info in ended}
-        self.unfinished: dict[str, Any] = documents_under(_RUNNING, stored or {})
+        self.receipts = Receipts(stored)
+        ended = sorted(documents_under(_JOB, stored).values(), key=lambda info: info["version"])
+        self._ended = {info["id"]: stored[_JOB + info["id"]] for info in ended}
+        self.unfinished: dict[str, Any] = documents_under(_RUNNING, stored)
         """The `request`, `info` and `bookmark` of the job that was running when this was stored."""
         self.latest_bytes = 0
         self._parts: list[list[Declaration]] = model.graph.parts if stored else []
@@ -49,10 +49,8 @@ class Contents:
 
     @classmethod
     def loaded(cls, shelf: Shelf, version: int, team: Team) -> "Contents":
-        stored = shelf.read()
-        head, parts = documents_under(_HEAD, stored).get(""), documents_under(_GRAPH, stored)
-        if head is None or head["version"] != version:
-            raise damaged("its pieces are missing, or are of another version")
+        stored = shelf.read(version)
+        head, parts = decode_arrays(stored[_HEAD].data), documents_under(_GRAPH, stored)
         stored |= {name: np.ndarray(shape, dtype, data) for name, (dtype, shape, data) in head["arrays"].items()}
         try:
             graph = [parts[str(number)] for number in range(len(parts))]
@@ -64,7 +62,7 @@ class Contents:
         if (encoded := self._ended.get(job)) is None:
             kept = f"a session keeps its latest {KEPT_JOBS}, or fewer if their results are large"
             raise NotFoundError(f"there is no job {quote(job)}; {kept}", code="unknown_job")
-        return JobInfo.read(decode_arrays(encoded))
+        return JobInfo.read(decode_arrays(encoded.data))
 
     def ready_to_save(self) -> AbstractContextManager[None]:
         """A caller in a hurry goes on only if saving within the block is sure to be quick."""
@@ -80,13 +78,13 @@ class Contents:
             self._pending |= {change.name: change for change in changes}
 
     def note_running(self, **documents: object) -> None:
-        if self.shelf:
+        if self.shelf:  # else it need not be encoded
             self.include([filed(_RUNNING + name, document) for name, document in documents.items()])
 
     def note_ended(self, info: JobInfo) -> None:
         self.note_running(request=None, info=None, bookmark=None)
-        self._ended[info.id] = encode_msgpack(info)
-        self.include([filed(_JOB + info.id, info)])
+        self._ended[info.id] = as_array(info)
+        self.include([Change(_JOB + info.id, self._ended[info.id])])
         ended = self._ended
         while len(ended) > KEPT_JOBS or (len(ended) > 1 and sum(map(len, ended.values())) > KEPT_JOB_BYTES):
             del ended[oldest := next(iter(ended))]
@@ -97,13 +95,12 @@ class Contents:
         ledger, parts = self.model.ledger, self.model.graph.parts
         assert self.shelf is not None
         assert ledger is not None
-        small, large = _by_size(snapshot.arrays_of(self.model))
-        changes = list(ledger.changes(large))
-        head = {"release": snapshot.release(), "version": listing.version, "model": snapshot.head_of(self.model)}
+        small, large = self._by_size()
+        changes = [snapshot.with_origin(change, large) for change in ledger.changes(large)]
+        head: dict[str, object] = {"release": snapshot.release(), "model": snapshot.head_of(self.model)}
         head["arrays"] = {name: (NAMES[x.dtype], x.shape, x.tobytes()) for name, x in small.items()}
         documents = [filed(_HEAD, head), *self._new_parts(), *self._pending.values()]
-        self.shelf.write(transaction, changes + documents)
-        transaction.run("put_listing", [listing])
+        self.shelf.write(transaction, changes + documents, listing)
 
         def settle() -> None:
             ledger.settle(changes)
@@ -117,11 +114,11 @@ class Contents:
                 if number >= len(self._parts) or part is not self._parts[number]:
                     yield filed(f"{_GRAPH}{number}", snapshot.nodes_of(part))
 
-
-def _by_size(arrays: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-    """A few small arrays go into the head with every save, which costs less than pieces of their own would."""
-    small, room = dict[str, Array](), _ALL_SMALL_BYTES
-    for name, array in reversed(arrays.items()):  # those that every step writes come last
-        if array.nbytes <= min(room, _SMALL_BYTES) and len(small) < _MOST_SMALL:
-            small[name], room = array, room - array.nbytes
-    return small, {name: array for name, array in arrays.items() if name not in small}
+    def _by_size(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """A few small arrays that steps write go into the head, which costs less than pieces of their own would."""
+        arrays, small, room = snapshot.arrays_of(self.model), dict[str, Array](), _ALL_SMALL_BYTES
+        for name, array in reversed(arrays.items()):  # the optimizer's come last, and are surest to change
+            fits = array.nbytes <= min(room, _SMALL_BYTES) and len(small) < _MOST_SMALL
+            if fits and snapshot.is_stepped(self.model, name):
+                small[name], room = array, room - array.nbytes
+        return small, {name: array for name, array in arrays.items() if name not in small}

@@ -10,9 +10,13 @@ from gradwire_engine.model.ledger import Change
 from gradwire_server.protocol.codecs import decode_arrays, encode_msgpack
 
 
+def as_array(document: object) -> Array:
+    return np.frombuffer(encode_msgpack(document), np.uint8)
+
+
 def filed(name: str, document: object) -> Change:
     """None removes it."""
-    return Change(name, None if document is None else np.frombuffer(encode_msgpack(document), np.uint8))
+    return Change(name, None if document is None else as_array(document))
 
 
 def documents_under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Any]:

@@ -38,8 +38,7 @@ class Residence:
 
     def try_to_save(self) -> None:
         if self.store:
-            with self.store.transaction() as transaction:
-                self.save(transaction)
+            self.store.commit(self.save)
 
     def save(self, transaction: Transaction) -> None:
         def settle() -> None:

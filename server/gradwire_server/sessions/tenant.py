@@ -103,11 +103,14 @@ class Tenant:
 
     def _commit(self, terms: Terms, reply: object, keeper: Keeper, write: Callable[[Transaction], None]) -> None:
         receipts = self._receipts.add(terms, reply)
-        if self._shelf and keeper.is_durable:
+        if (shelf := self._shelf) and keeper.is_durable:
+
+            def with_receipts(transaction: Transaction) -> None:
+                write(transaction)
+                shelf.write(transaction, receipts)
+
             try:
-                with self._shelf.store.transaction() as transaction:
-                    write(transaction)
-                    self._shelf.write(transaction, receipts)
+                shelf.store.commit(with_receipts)
             except BaseException:
                 self._receipts.withdraw(terms)
                 raise
@@ -123,6 +126,6 @@ class Tenant:
                 raise
             logger.error("a tenant's receipts are damaged, and are dropped", extra={"tenant": self.name})
             shelf = Shelf(store, self.name, _OWN_SHELF)
-            with suppress(StorageError), store.transaction() as transaction:
-                shelf.erase(transaction)
+            with suppress(StorageError):
+                store.commit(shelf.erase)
             return shelf, Receipts({})

@@ -1,23 +1,23 @@
 """Transactions on the tables. One thread writes at a time, and any number read."""
 
-import errno
 import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from sqlalchemy import ClauseElement, Row, Table, bindparam, select
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.exc import DBAPIError
 
 from gradwire_engine.core.allowance import TooSlow, current_allowance
-from gradwire_server.protocol.problems import StorageError
+from gradwire_server.protocol.problems import RepairedError, StorageError
 from gradwire_server.store.folder import PAGE, Folder
 from gradwire_server.store.migrations import prepare
 from gradwire_server.store.schema import Listing, pieces, sessions
 
+R = TypeVar("R")
 Verb: TypeAlias = Literal["put_listing", "drop_listing", "put_piece", "drop_pieces_from", "drop_all_pieces"]
 
 logger = logging.getLogger("gradwire")
@@ -25,7 +25,6 @@ logger = logging.getLogger("gradwire")
 _FLUSH_SECONDS = 0.5
 _LOG_BYTES = 2 << 20
 _MOST_UNFLUSHED = 64 << 20  # past this, writers outrun the disk, and flush for themselves
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ERRORS = (sqlite3.Error, DBAPIError, OSError)
 
 
@@ -50,16 +49,11 @@ _STATEMENTS: dict[Verb, ClauseElement] = {
 }
 
 
-def _explained(error: BaseException) -> StorageError:
-    cause = error.orig if isinstance(error, DBAPIError) else error
-    name = getattr(cause, "sqlite_errorname", "")
-    logger.error("the store failed: %s", cause)
-    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        return StorageError(f"the server's store is damaged: {cause}; restore a backup", code="damaged")
-    # SQLite reports a quota, or a limit on a file's size, as a write that failed.
-    if name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE") or getattr(cause, "errno", None) in _NO_ROOM:
-        return StorageError("the server's disk is full or takes no writes, so nothing was changed", code="disk_full")
-    return StorageError(f"the server could not use its store, so nothing was changed: {cause}")
+def after_any_repair(use: Callable[[], R]) -> R:
+    try:
+        return use()
+    except RepairedError:
+        return use()
 
 
 class Transaction:
@@ -81,18 +75,16 @@ class Transaction:
 class Store:
     def __init__(self, folder: Folder) -> None:
         self.folder, engine = folder, folder.engine
+        self._lock, self._unflushed = threading.RLock(), 0
         try:
-            with engine.begin() as connection:
-                prepare(connection)
-                self.listings = [Listing(*row) for row in connection.execute(sessions.select())]
-                """As they were when the store was opened."""
-        except BaseException as error:
+            self.listings = after_any_repair(self._opened)
+            """As they were when the store was opened."""
+        except BaseException:
             folder.close()
-            raise _explained(error) if isinstance(error, _ERRORS) else error from None
+            raise
         self._statements = {verb: str(statement.compile(engine)) for verb, statement in _STATEMENTS.items()}
         self._writer = engine.raw_connection()
         self._cursor: Any = self._writer.cursor()
-        self._lock, self._unflushed = threading.RLock(), 0
         self._is_closing = threading.Event()
         self._flusher = threading.Thread(target=self._keep_flushing, name="gradwire-flush", daemon=True)
         self._flusher.start()
@@ -107,20 +99,23 @@ class Store:
         finally:
             self._lock.release()
 
-    @contextmanager
-    def transaction(self) -> Iterator[Transaction]:
+    def commit(self, write: Callable[[Transaction], None]) -> None:
+        """All that `write` does, or nothing. It may be called twice."""
+        after_any_repair(lambda: self._commit(write))
+
+    def _commit(self, write: Callable[[Transaction], None]) -> None:
         with self._lock:
             transaction = Transaction(self._cursor, self._statements)
             try:
                 self._cursor.execute("BEGIN IMMEDIATE")
-                yield transaction
+                write(transaction)
                 self.folder.make_room(self._cursor)
                 self._writer.commit()
                 for call in transaction.afterwards:
                     call()
             except BaseException as error:
                 self._writer.rollback()
-                raise _explained(error) if isinstance(error, _ERRORS) else error from None
+                raise self._explained(error) if isinstance(error, _ERRORS) else error from None
             finally:
                 transaction.afterwards.clear()  # they hold the session's arrays, and some hold the transaction
             self._unflushed += transaction.size + 2 * PAGE  # the least that a commit writes
@@ -135,7 +130,7 @@ class Store:
             with self.folder.engine.connect() as connection:
                 yield from connection.execute(query.order_by(pieces.c.name, pieces.c.number))
         except (*_ERRORS, TypeError) as error:  # damage can give a column another type
-            raise _explained(error) from None
+            raise self._explained(error) from None
 
     def flush(self, kept_log_bytes: int = 2 * _LOG_BYTES) -> None:
         """Put all that is committed where a power cut cannot take it."""
@@ -164,6 +159,20 @@ class Store:
             self._writer.close()
             self.folder.close()
 
+    def _opened(self) -> list[Listing]:
+        try:
+            with self.folder.engine.begin() as connection:
+                prepare(connection)
+                return [Listing(*row) for row in connection.execute(sessions.select())]
+        except _ERRORS as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: BaseException) -> StorageError:
+        logger.error("the store failed: %s", error.orig if isinstance(error, DBAPIError) else error)
+        with self._lock:
+            self._unflushed += PAGE  # a repair writes
+            return self.folder.answer_to(error)
+
     def _keep_flushing(self) -> None:
         while not self._is_closing.wait(_FLUSH_SECONDS):
             if before := self._unflushed:
@@ -180,4 +189,4 @@ class Store:
             with self._lock:
                 yield
         except sqlite3.Error as error:
-            logger.error("the store's upkeep failed: %s", error)
+            self._explained(error)

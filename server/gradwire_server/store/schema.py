@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, MetaData, String, Table
+from xxhash import xxh3_64_intdigest
 
 from gradwire_engine.core.dtypes import FloatType
 
 FORMAT = "1"
+SEAL = "gradwire/seal"
+"""The name of a piece whose data is JSON: the number of its session's other pieces, and its listing."""
 
 metadata = MetaData()
 
@@ -48,3 +51,8 @@ class Listing(NamedTuple):
     ttl: float | None
     job: str | None
     """The one that is running."""
+
+
+def checksum_of(name: str, number: int, label: bytes, data: bytes | memoryview) -> int:
+    """A piece's."""
+    return xxh3_64_intdigest(data, xxh3_64_intdigest(name.encode() + label, number)) >> 1

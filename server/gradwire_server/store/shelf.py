@@ -1,32 +1,35 @@
 """One session's named arrays in the store.
 
 An array is a run of pieces, each with a label and a checksum. The first are its bytes, labelled with its type and
-shape. Any others are patches: some row numbers and those rows' values. Once patches take a quarter of what the array
-does, it is written whole again. So a change costs what it changed, and the store does not grow with the steps.
+shape; or there is one with no bytes, whose label also names what the array starts as. Any others are patches: some
+row numbers and those rows' values. Once patches take a quarter of what the array does, it is written whole again. So a
+change costs what it changed, and the store does not grow with the steps.
+
+The seal says how many pieces there are, so that a lost one is noticed, and repeats the session's listing.
 """
 
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import orjson
-from xxhash import xxh3_64_intdigest
 
 from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.memory import allocate, frozen
-from gradwire_engine.model.ledger import Change
+from gradwire_engine.model.ledger import ZEROS, Change
 from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.problems import StorageError
-from gradwire_server.store.database import Store, Transaction
+from gradwire_server.store.database import Store, Transaction, after_any_repair
+from gradwire_server.store.schema import SEAL, Listing, checksum_of
 
 _PIECE_BYTES = 4 << 20
 _COPIED_BYTES = 16 << 10  # for less, a copy is quicker than a view
 _PIECE_OVERHEAD = 200
 _PATCH = b"rows"
-_TALLY = "gradwire/tally"  # how many pieces the others have, so that a lost one is noticed
+_BYTE = np.dtype(np.uint8)
 
 
 class _Extent(NamedTuple):
@@ -37,6 +40,7 @@ class _Extent(NamedTuple):
 
 _NONE = _Extent()
 _Piece: TypeAlias = tuple[str, str, str, int, bytes, int, Bytes]
+_Labelled: TypeAlias = tuple[bytes, bytes]
 
 
 class Shelf:
@@ -50,44 +54,67 @@ class Shelf:
     def __contains__(self, name: str) -> bool:
         return name in self._extents
 
-    def read(self) -> dict[str, Array]:
+    def read(self, version: int | None = None) -> dict[str, Array]:
         """Frozen."""
-        arrays, extents = {}, {}
-        for name, rows in itertools.groupby(self.store.pieces_of(*self._owner), operator.itemgetter(0)):
-            arrays[name], extents[name] = _assembled(name, rows)
-        extents.pop(_TALLY, None)
-        self._settle(extents, sum(extent.pieces for extent in extents.values()))
-        if arrays.pop(_TALLY, 0) != self._pieces:
-            raise damaged("some of its pieces are missing")
+        arrays = after_any_repair(self._arrays)
+        seal = self._extents.pop(SEAL, None) and orjson.loads(arrays.pop(SEAL).tobytes())
+        pieces, listing = seal or (0, None)
+        self._pieces = sum(extent.pieces for extent in self._extents.values())
+        if pieces != self._pieces or version != (listing and Listing(*listing).version):
+            raise damaged("some of its pieces are missing, or are of another version")
         return arrays
 
-    def write(self, transaction: Transaction, changes: Iterable[Change]) -> None:
+    def write(self, transaction: Transaction, changes: Iterable[Change], listing: Listing | None = None) -> None:
         """Each name at most once."""
         puts: list[_Piece] = []
         cuts, extents, total = [], {}, self._pieces
-        for name, array, rows in changes:
-            before = self._extents.get(name, _NONE)
-            if array is None:
-                after = _NONE
-            elif rows is not None and before.room > 0 and (size := _patch_bytes(array, rows)) < array.nbytes / 4:
-                patches = self._patches(name, before.pieces, array, rows)
-                puts += patches
-                after = _Extent(before.pieces + len(patches), before.room - size)
-            else:
-                puts += (whole := self._whole(name, array))
-                after = _Extent(len(whole), array.nbytes / 4 + 1)
+        for change in changes:
+            before = self._extents.get(change.name, _NONE)
+            pieces, after = self._written(change, before)
+            puts += pieces
             if after.pieces < before.pieces:
-                cuts.append((*self._owner, name, after.pieces))
+                cuts.append((*self._owner, change.name, after.pieces))
             if after != before:
-                extents[name], total = after, total + after.pieces - before.pieces
-        if total != self._pieces:
-            puts += self._whole(_TALLY, np.array(total, np.int64))
+                extents[change.name], total = after, total + after.pieces - before.pieces
+        seal = orjson.dumps([total, listing and tuple(listing)])
+        puts.append(self._piece(SEAL, 0, _label(_BYTE, (len(seal),)), seal))
         transaction.run("drop_pieces_from", cuts)
         transaction.run("put_piece", puts, sum([len(piece[-1]) for piece in puts]))
+        transaction.run("put_listing", [listing] if listing else [])
         transaction.afterwards.append(lambda: self._settle(extents, total))
 
     def erase(self, transaction: Transaction) -> None:
         transaction.run("drop_all_pieces", [self._owner])
+
+    def _arrays(self) -> dict[str, Array]:
+        arrays, extents, waiting = dict[str, Array](), {}, {}
+        for name, rows in itertools.groupby(self.store.pieces_of(*self._owner), operator.itemgetter(0)):
+            pieces = _checked(name, rows)
+            if len(orjson.loads((first := next(pieces))[0])) > 2:
+                waiting[name] = [first, *pieces]  # for its origin, which may come later
+            else:
+                arrays[name], extents[name] = _assembled(first, pieces, arrays)
+        for name, (first, *patches) in waiting.items():
+            arrays[name], extents[name] = _assembled(first, patches, arrays)
+        self._settle(extents, 0)
+        return arrays
+
+    def _written(self, change: Change, before: _Extent) -> tuple[list[_Piece], _Extent]:
+        name, array, rows, origin = change
+        if array is None:
+            return [], _NONE
+        if rows is not None and (size := _patch_bytes(array, rows)) < _room(array):
+            start = []
+            if origin is not None:
+                start, before = (
+                    [self._piece(name, 0, _label(array.dtype, array.shape, origin), b"")],
+                    _Extent(1, _room(array)),
+                )
+            if before.room > 0:
+                patches = self._patches(name, before.pieces, array, rows)
+                return start + patches, _Extent(before.pieces + len(patches), before.room - size)
+        whole = self._whole(name, array)
+        return whole, _Extent(len(whole), _room(array))
 
     def _settle(self, extents: dict[str, _Extent], total: int) -> None:
         self._pieces = total
@@ -106,7 +133,7 @@ class Shelf:
         return [self._piece(name, k, label, data[start : start + _PIECE_BYTES]) for k, start in enumerate(starts)]
 
     def _patches(self, name: str, first: int, array: Array, rows: Array) -> list[_Piece]:
-        count = max(1, _PIECE_BYTES * len(array) // array.nbytes)
+        count = max(1, _PIECE_BYTES * len(array) // (array.nbytes or 1))
         groups = (rows[start : start + count] for start in range(0, len(rows), count))
         return [
             self._piece(name, number, _PATCH, group.tobytes() + array.take(group, axis=0).tobytes())
@@ -114,36 +141,38 @@ class Shelf:
         ]
 
     def _piece(self, name: str, number: int, label: bytes, data: Bytes) -> _Piece:
-        return *self._owner, name, number, label, _checksum(name, number, label, data), data
+        return *self._owner, name, number, label, checksum_of(name, number, label, data), data
 
 
 @functools.lru_cache(maxsize=1024)
-def _label(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    return orjson.dumps([NAMES[dtype], shape])
+def _label(dtype: np.dtype[Any], shape: tuple[int, ...], *origin: str) -> bytes:
+    return orjson.dumps([NAMES[dtype], shape, *origin])
+
+
+def _room(array: Array) -> float:
+    return array.nbytes / 4 + 1
 
 
 def _patch_bytes(array: Array, rows: Array) -> int:
-    return rows.nbytes + len(rows) * array[:1].nbytes + _PIECE_OVERHEAD
+    return rows.nbytes + len(rows) * array[:1].nbytes + _PIECE_OVERHEAD if len(rows) else 0
 
 
-def _checksum(name: str, number: int, label: bytes, data: Bytes) -> int:
-    return xxh3_64_intdigest(data, xxh3_64_intdigest(name.encode() + label, number)) >> 1
-
-
-def _checked(name: str, rows: Iterable[Any]) -> Iterator[tuple[bytes, bytes]]:
+def _checked(name: str, rows: Iterable[Any]) -> Iterator[_Labelled]:
     for expected, (_, number, label, checksum, data) in enumerate(rows):
         is_typed = isinstance(name, str) and isinstance(label, bytes) and isinstance(data, bytes)
-        if not is_typed or number != expected or checksum != _checksum(name, number, label, data):
+        if not is_typed or number != expected or checksum != checksum_of(name, number, label, data):
             raise damaged(f"piece {expected} of {name!r} is missing or wrong")
         yield label, data
 
 
-def _assembled(name: str, rows: Iterable[Any]) -> tuple[Array, _Extent]:
-    pieces = _checked(name, rows)
-    first = next(pieces)
-    dtype, shape = orjson.loads(first[0])
+def _assembled(first: _Labelled, pieces: Iterable[_Labelled], others: Mapping[str, Array]) -> tuple[Array, _Extent]:
+    dtype, shape, *origin = orjson.loads(first[0])
     array = allocate(shape, dtype)
-    filled, count, room = 0, 0, array.nbytes / 4 + 1
+    if origin:
+        if origin != [ZEROS] and origin[0] not in others:
+            raise damaged(f"{origin[0]!r} is missing")
+        array[...] = others.get(origin[0], 0)
+    filled, count, room = 0, 0, _room(array)
     for label, data in itertools.chain([first], pieces):
         if label == _PATCH:
             numbers = np.frombuffer(data, np.int64, len(data) // (8 + array[:1].nbytes))

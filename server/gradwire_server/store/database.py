@@ -179,8 +179,11 @@ class Store:
                 with suppress(*_ERRORS):  # a flush will meet it again, and log it
                     self.folder.copy_log()
                 # That has made it all safe. A flush also lets the log start over, but writers wait for it.
-                if self._unflushed == before or before > _LOG_BYTES:
+                if self._unflushed == before:
                     self.flush()
+                elif before > _LOG_BYTES:
+                    self.flush(kept_log_bytes=_MOST_UNFLUSHED)  # to write over a file is quicker than to extend one
+                    self._unflushed += PAGE  # so that it is cut once writers rest
 
     @contextmanager
     def _upkeep(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.core.dtypes import FLOATS, INTEGER_RANGE, ITEMSIZE, DType
 from gradwire_engine.core.memory import ALIGNMENT
 
+_LINES_AHEAD = 4
 _ROWS_AHEAD = 6  # a list of rows has slack to read after its end
 
 # How an operand moves along the innermost axis.
@@ -120,7 +121,7 @@ class _Writer:
         table, rows, stride = self.addresses[operand], self.addresses[picker], self.strides[operand].pop()
         self.picked_rows[operand] = row = self.function.load(rows, 0)
         coming = table + self.function.load(rows, 8 * _ROWS_AHEAD) * stride
-        for offset in (0, ALIGNMENT) if self.has_rows else (0,):
+        for offset in range(0, ALIGNMENT * (_LINES_AHEAD if self.has_rows else 1), ALIGNMENT):
             self.function.prefetch(coming, offset)
         return table + row.intrinsic("smax", 0) * stride
 

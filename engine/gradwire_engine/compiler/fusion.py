@@ -43,10 +43,12 @@ def _dependencies(statements: Sequence[Statement]) -> Links:
     result: Links = []
     for index, statement in enumerate(statements):
         links: dict[int, bool] = {}
-        for view in statement.reads:
+        reads, row_lists = statement.reads, statement.row_lists if isinstance(statement, Assignment) else ()
+        for view in reads:
             history = histories[view.buffer]
             for writer in ([] if history.writer is None else [history.writer]) + history.pieces:
-                links[writer] = links.get(writer, True) and _plain_target(statements[writer]) == view
+                is_direct = _plain_target(statements[writer]) == view and view not in row_lists
+                links[writer] = links.get(writer, True) and is_direct
         for view in statement.writes:
             history = histories[view.buffer]
             for reader, read in history.readers:
@@ -58,7 +60,7 @@ def _dependencies(statements: Sequence[Statement]) -> Links:
             else:
                 links.update(dict.fromkeys(history.pieces, False))
                 histories[view.buffer] = _History(index)
-        for view in statement.reads:
+        for view in reads:
             histories[view.buffer].readers.append((index, view))
         result.append(links)
     return result

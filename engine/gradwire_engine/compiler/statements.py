@@ -30,7 +30,7 @@ class Buffer:
 
 
 class Picks(NamedTuple):
-    """The rows of a table that a view's rows stand for. No two are the same, and nothing is written to row -1."""
+    """The rows of a table that a view's rows stand for. Repeats must get equal values. Row -1 is never written."""
 
     rows: View
     """Of the view's shape."""
@@ -138,8 +138,12 @@ class Assignment:
 
     @property
     def reads(self) -> list[View]:
-        views = [source for source in self.sources if isinstance(source, View)]
-        return views + [view.picks.rows for view in (*views, self.target) if view.picks]
+        return [source for source in self.sources if isinstance(source, View)] + self.row_lists
+
+    @property
+    def row_lists(self) -> list[View]:
+        """They must be in memory before its kernel starts."""
+        return [view.picks.rows for view in (*self.sources, self.target) if isinstance(view, View) and view.picks]
 
     @property
     def writes(self) -> list[View]:

@@ -1,13 +1,16 @@
 """Which of a model's arrays, or which of their rows, have changed since it was last saved."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.memory import zeros
 
 ZEROS = ""
+ROWS_A_FLAG = {"rows": 1, "blocks": 256}
 
 
 class Change(NamedTuple):
@@ -20,15 +23,36 @@ class Change(NamedTuple):
     """What it differs from in those rows, if not its last saved self: another array, or ZEROS."""
 
 
+class Touched:
+    """The flags that steps set on a table's rows, and on blocks of rows, so that finding them reads little else."""
+
+    def __init__(self, rows: int) -> None:
+        self.flags = {part: zeros([self.length(rows, part)], "bool") for part in ROWS_A_FLAG}
+
+    @staticmethod
+    def length(rows: int, part: str) -> int:
+        block = ROWS_A_FLAG["blocks"]
+        return math.ceil(rows / block) * block // ROWS_A_FLAG[part]
+
+    def rows(self) -> Array:
+        block, blocks = ROWS_A_FLAG["blocks"], self.flags["blocks"].nonzero()[0]
+        which, within = np.divmod(self.flags["rows"].reshape(-1, block).take(blocks, 0).ravel().nonzero()[0], block)
+        return np.asarray(blocks[which] * block + within)
+
+    def clear(self, rows: Array | None) -> None:
+        self.flags["rows"][slice(None) if rows is None else rows] = False
+        self.flags["blocks"].fill(False)
+
+
 class Ledger:
     """An array that was replaced is another object. One that is written in place must be reported."""
 
     def __init__(self, saved: Mapping[str, Array]) -> None:
         self._saved = dict(saved)
-        self._written: dict[str, Array | None] = {}
+        self._written: dict[str, Touched | None] = {}
         self._began_as_zeros: dict[str, Array] = {}
 
-    def writing(self, name: str, before: Array | None, array: Array, flags: Array | None) -> None:
+    def writing(self, name: str, before: Array | None, array: Array, flags: Touched | None) -> None:
         """`array` is `before`, or a copy that takes its place, or new zeros. With `flags`, only flagged rows change."""
         if before is None:
             self._began_as_zeros[name] = array
@@ -37,15 +61,15 @@ class Ledger:
         self._written[name] = flags
 
     def changes(self, arrays: Mapping[str, Array]) -> Iterator[Change]:
-        rows: dict[int, Array] = {}  # a table and its optimizer's memory share their flags
+        rows: dict[Touched, Array] = {}  # a table and its optimizer's memory share their flags
         for name, array in arrays.items():
             origin = ZEROS if self._began_as_zeros.get(name) is array else None
             if origin is None and self._saved.get(name) is not array:
                 yield Change(name, array)
             elif (flags := self._written.get(name)) is not None:
-                if id(flags) not in rows:
-                    rows[id(flags)] = np.flatnonzero(flags)
-                yield Change(name, array, rows[id(flags)], origin)
+                if flags not in rows:
+                    rows[flags] = flags.rows()
+                yield Change(name, array, rows[flags], origin)
             elif name in self._written:
                 yield Change(name, array)
         for name in self._saved.keys() - arrays.keys():
@@ -59,6 +83,6 @@ class Ledger:
             else:
                 self._saved[name] = array
             if (flags := self._written.get(name)) is not None:
-                flags[slice(None) if rows is None else rows] = False
+                flags.clear(rows)
         self._written.clear()
         self._began_as_zeros.clear()

@@ -25,7 +25,7 @@ from gradwire_engine.model.calls import CallSettings
 from gradwire_engine.model.derivatives import Hessian, Hvp, Jacobian, Jvp, tangent_slot
 from gradwire_engine.model.descent import Descent
 from gradwire_engine.model.gradients import in_order, padded, read_gradient
-from gradwire_engine.model.ledger import Ledger
+from gradwire_engine.model.ledger import Ledger, Touched
 from gradwire_engine.model.queries import Backward, Forward
 from gradwire_engine.model.slots import COTANGENT, KEY, Slot
 from gradwire_engine.model.stepping import Apply, Descend
@@ -71,7 +71,7 @@ class Model:
         self.assignments = 0
         self.ledger: Ledger | None = None
         """Is told of every write in place."""
-        self._touched: dict[str, Array] = {}
+        self._touched: dict[str, Touched] = {}
         self._recent: dict[Hashable, Program] = {}
         """By all that a call brings, which spares a repeated one the work of binding."""
 
@@ -307,7 +307,7 @@ class Model:
             arrays[KEY] = np.array(context.key, np.int64)
         for slot, port in program.inputs.items():
             if slot.source == "touched":
-                arrays[slot] = self._flags(slot.name)
+                arrays[slot] = self._flags(slot.name).flags[slot.part]
             elif slot.source == "state" or port.written:
                 arrays[slot] = self._writable(slot, port, program)
             elif slot.source == "given":
@@ -316,9 +316,9 @@ class Model:
                 arrays[slot] = (context.resident if slot.name in context.resident else self.tensors)[slot.name]
         return arrays
 
-    def _flags(self, table: str) -> Array:
+    def _flags(self, table: str) -> Touched:
         if table not in self._touched:
-            self._touched[table] = zeros([len(self.tensors[table])], "bool")
+            self._touched[table] = Touched(len(self.tensors[table]))
         return self._touched[table]
 
     def _writable(self, slot: Slot, port: Port, program: Program) -> Array:
@@ -330,7 +330,7 @@ class Model:
                 self.check_growth(port.size)
             home[key] = array = zeros(port.shape, port.dtype) if array is None else copied(array)
         if self.ledger:
-            by_rows = port.shape and Slot("touched", slot.name) in program.inputs
+            by_rows = port.shape and Slot("touched", slot.name, "rows") in program.inputs
             self.ledger.writing(slot.array_name, before, array, self._flags(slot.name) if by_rows else None)
         return array
 

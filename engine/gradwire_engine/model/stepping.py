@@ -13,6 +13,7 @@ from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.core.leaves import is_sparse
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.ledger import ROWS_A_FLAG, Touched
 from gradwire_engine.model.queries import check_differentiable, check_scalar, values_of
 from gradwire_engine.model.slots import FACTOR, POSITION, RATE, Slot
 from gradwire_engine.model.tracing import Query, Trace
@@ -118,8 +119,13 @@ class _Update:
         earlier = trace.slot(Slot("state", name, "step"), (), "float64")
         plan.updates[earlier] = self.count = earlier + 1
         if self._rows is not None:
-            flags = trace.slot(Slot("touched", name), trace.graph[name].shape[:1], "bool")
-            self._write(flags, full(self._rows.shape, True, "bool"))
+            for part, span in ROWS_A_FLAG.items():
+                flags = trace.slot(
+                    Slot("touched", name, part), (Touched.length(int(trace.graph[name].shape[0]), part),), "bool"
+                )
+                plan.updates[flags] = Rows(
+                    self._rows // span if span > 1 else self._rows, full(self._rows.shape, True, "bool")
+                )
 
     def __getitem__(self, part: str) -> Tensor:
         return self._read(self._state(part))

@@ -11,6 +11,7 @@ from typing import Any
 import uvicorn
 from pydantic import SecretStr
 
+from gradwire_engine.core.heap import share_one_heap
 from gradwire_engine.model.warm_up import warm_up
 from gradwire_server.app import Application
 from gradwire_server.logs import log_to_stdout
@@ -51,6 +52,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
+    share_one_heap()
     log_to_stdout(settings.log_level)
     server = _Server(settings)
     sys.setswitchinterval(0.001)  # the event loop waits this long for each thread that compiles

@@ -4,12 +4,14 @@ from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.program import Program
 from gradwire_engine.core.allowance import building, take_time
 from gradwire_engine.core.caching import Cache
+from gradwire_engine.core.heap import trim_heap
 from gradwire_engine.core.scope import entering
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import Binding, Needs, needs_of
 from gradwire_engine.model.tracing import Query, Trace
 
 _PROGRAM_BYTES = 64 << 20
+_LARGE_ARENA = 16 << 20
 _LEAST_WEIGHT = _PROGRAM_BYTES // 512
 
 _needs = Cache[tuple[bytes, Query], Needs](1 << 18, lambda needs: max(256, len(needs.leaves)))
@@ -31,4 +33,6 @@ def program_for(graph: Graph, query: Query, binding: Binding) -> Program:
                 trace = Trace(graph, needs_for(graph, query), binding)
                 with entering(trace.scope):
                     _programs[key] = program = compile_plan(trace.planned(query), binding.vectors)
+                if program.arena_size > _LARGE_ARENA:
+                    trim_heap()  # so that what compiling freed does not lie beneath the run's peak
     return program

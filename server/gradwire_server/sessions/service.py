@@ -1,6 +1,7 @@
 """All of a server's tenants, and the upkeep of their sessions."""
 
 import gc
+import itertools
 import logging
 import threading
 import time
@@ -10,6 +11,7 @@ from contextlib import suppress
 from gradwire_engine.core.allowance import Allowance, TooSlow
 from gradwire_engine.core.budget import BUDGET
 from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.core.heap import trim_heap
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.runtime.workspace import drop_idle_workspaces
 from gradwire_server.sessions.grounds import Grounds
@@ -23,6 +25,7 @@ from gradwire_server.store.folder import Folder
 logger = logging.getLogger("gradwire")
 
 _ROUND_SECONDS = 1
+_ROUNDS_A_TRIM = 10
 
 
 class Service:
@@ -78,9 +81,13 @@ class Service:
                     logger.error("a job waits for its session's next use: %s", error, extra={"session": session.id})
 
     def _tend(self) -> None:
-        while not self._is_draining.wait(_ROUND_SECONDS):
+        for count in itertools.count(1):
+            if self._is_draining.wait(_ROUND_SECONDS):
+                return
             try:
                 self._tend_all()
+                if count % _ROUNDS_A_TRIM == 0:
+                    trim_heap()
             except Exception:
                 logger.exception("the upkeep met a fault")
 

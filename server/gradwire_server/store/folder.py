@@ -122,6 +122,7 @@ class Folder:
             PRAGMA synchronous = {"FULL" if self.sync else "NORMAL"};
             PRAGMA fullfsync = ON;
             PRAGMA wal_autocheckpoint = 0;
+            PRAGMA cache_size = -768;
             PRAGMA secure_delete = OFF;
             PRAGMA cell_size_check = ON;
         """)

@@ -5,6 +5,7 @@ Under a blocking transport the coroutine never suspends, so it runs to its end w
 
 import functools
 from collections.abc import Callable, Coroutine
+from types import CoroutineType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 P = ParamSpec("P")
@@ -51,3 +52,12 @@ class call(Generic[P, R]):
         if instance is None:
             return self
         return (self._blocking if isinstance(instance, Blocking) else self.coroutine).__get__(instance)
+
+
+async def settled(result: Any) -> Any:
+    """What a call gives, whether it was to a library's blocking form or to its awaited one."""
+    return await result if isinstance(result, CoroutineType) else result
+
+
+async def close(resource: Any, *, blocking: bool) -> None:
+    await settled(resource.close() if blocking else resource.aclose())

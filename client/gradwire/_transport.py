@@ -11,9 +11,11 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
+import httpcore
 import httpx
 
 from gradwire._channel import FAILURES, Channels
+from gradwire._modes import close, settled
 from gradwire_engine.core.errors import BusyError, GradwireError
 from gradwire_server.protocol.codecs import (
     JSON,
@@ -67,7 +69,6 @@ class Transport:
         if options.api_key and not re.fullmatch(r"\s*[!-~]+\s*", options.api_key):  # httpx's own error would quote it
             raise AccessError("a key is printable ASCII with no spaces", code="wrong_key")
         key = {"Authorization": f"Bearer {options.api_key.strip()}"} if options.api_key else {}
-        self._channels = Channels(self.url, key, is_blocking=blocking, timeout=options.timeout, private=options.private)
         self._calls, self._has_answered = itertools.count(), False
         self._lock = threading.Lock() if blocking else asyncio.Lock()
         self._http = (httpx.Client if blocking else httpx.AsyncClient)(
@@ -75,7 +76,9 @@ class Transport:
             headers={"Content-Type": MSGPACK, "Accept": MSGPACK, **key},
             timeout=httpx.Timeout(options.timeout, connect=_CONNECT_SECONDS),
             trust_env=not options.private,  # a proxy could not reach this process's own server
+            limits=httpx.Limits(max_connections=None),  # idle channels hold theirs
         )
+        self._channels = Channels(self._http)
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
@@ -118,10 +121,7 @@ class Transport:
                 pause += error.retry_after if isinstance(error, BusyError) else 0
                 if pause > left or not self._has_answered:  # a wrong address should fail at once
                     raise error if isinstance(error, BusyError) else TransportError(error.detail) from error.__cause__
-            if isinstance(self._http, httpx.Client):
-                time.sleep(pause)
-            else:
-                await asyncio.sleep(pause)
+            await settled((time.sleep if isinstance(self._http, httpx.Client) else asyncio.sleep)(pause))
             if may_have_arrived:
                 request.headers["Retry-Age"] = f"{time.monotonic() - start:.3f}"
 
@@ -179,16 +179,12 @@ class Transport:
         return reply, gathering.body
 
     def _no_answer(self, error: Exception) -> TransportError:
-        is_final = isinstance(error, TimeoutError | httpx.ReadTimeout | httpx.UnsupportedProtocol)
+        is_final = isinstance(error, httpcore.ReadTimeout | httpx.ReadTimeout | httpx.UnsupportedProtocol)
         kind = TransportError if is_final else _Passing
         return kind(f"no answer from {self.url}: {str(error) or type(error).__name__}")
 
     async def close(self) -> None:
-        await self._channels.close()
-        if isinstance(self._http, httpx.Client):
-            self._http.close()
-        else:
-            await self._http.aclose()
+        await close(self._http, blocking=isinstance(self._http, httpx.Client))
 
 
 def _opened(frame: bytes) -> Any:

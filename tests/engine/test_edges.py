@@ -5,7 +5,9 @@ import pytest
 from numpy import inf, nan
 
 from gradwire_engine.core.errors import GraphError
-from support.graphs import assert_close, gradient, value
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.model import Context, Model
+from support.graphs import assert_close, formulas, gradient, node, value
 
 BOTH = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
@@ -129,3 +131,11 @@ def test_attention_with_no_keys_gives_zeros_and_one_that_overflows_gives_nan():
     q, none = np.ones((2, 3)), np.zeros((0, 3))
     assert value("attention(q, k, k)", q=q, k=none).tolist() == [[0, 0, 0]] * 2
     assert np.isnan(value("attention(q * 1e200, -q * 1e200, q)", q=q)).all()
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 37, 64, 200])
+def test_a_sort_that_is_cut_into_instructions_gives_the_same_order(length, rng, monkeypatch):
+    monkeypatch.setattr("gradwire_engine.compiler.fixed_kernels._MERGED_AT_ONCE", 128)
+    x = rng.integers(0, 20, (3, length)).astype(float)
+    model = Model(Graph([node("unsorted", "input", value=x), *formulas(order="argsort(unsorted)")]))
+    assert (model.forward(["order"], Context())["values"]["order"] == np.argsort(x, kind="stable")).all()

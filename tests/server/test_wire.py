@@ -12,9 +12,11 @@ from hypothesis.extra import numpy as arrays
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import DTYPES
 from gradwire_engine.core.operation import OPERATIONS
-from gradwire_server.protocol.codecs import encode_msgpack, msgpack_pieces
+from gradwire_server.protocol.codecs import encode_json, encode_msgpack, msgpack_pieces
 from gradwire_server.protocol.gathering import Gathering
-from support.graphs import REGRESSION, ROWS, node
+from gradwire_server.protocol.repacking import LARGE_JSON
+from support.graphs import REGRESSION, ROWS, formulas, node
+from support.server import refused
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 
@@ -170,3 +172,28 @@ def test_a_body_is_gathered_whatever_its_stated_length(rng, stated):
     for piece in pieces:
         gathering.add(piece)
     assert gathering.body == b"".join(pieces)
+
+
+def test_a_large_json_body_means_what_a_small_one_does(http, rng):
+    padding, x = b" " * LARGE_JSON, rng.random((600, 2))
+    nodes = [
+        node("x", "parameter", value=x.tolist()),
+        node("n", "input", shape=[2], dtype="int64"),
+        *formulas(y="x * n"),
+    ]
+    for fields in (
+        {"inputs": {"n": [1, 2**60 + 1]}, "cotangent": [[1, "NaN"]] * 600, "outputs": ["n"]},
+        {"inputs": {"n": [1, [2]]}},
+        {"inputs": {"n": [1, 2.5]}},
+        {"inputs": "oops"},
+    ):
+        body = json.dumps({"nodes": nodes, "of": "y", **fields}).encode()
+        small, large = (http.post("/v1/evaluate", content=body + extra) for extra in (b"", padding))
+        assert (large.status_code, large.content) == (200 if "outputs" in fields else 422, small.content)
+    assert refused(http.post("/v1/evaluate", content=b"[1," + padding), 400)["code"] == "unreadable"
+
+
+@pytest.mark.parametrize("shape", [(2_500_001,), (1, 2, 1_100_000), (1500, 1000)], ids=str)
+def test_a_large_tensor_s_lists_are_whole(shape, rng):
+    x = rng.integers(0, 9, shape)
+    assert encode_json({"x": x}) == json.dumps({"x": x.tolist()}, separators=(",", ":")).encode()

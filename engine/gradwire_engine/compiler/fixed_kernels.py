@@ -13,6 +13,8 @@ from gradwire_engine.primitives.ordering import ArgSort, RunningSum
 from gradwire_engine.primitives.random import Uniform
 from gradwire_engine.runtime.kernels import basic, indexing, ordering, random, sparse
 
+_MERGED_AT_ONCE = 1 << 23  # a long row's sort is several instructions, between which it can be stopped
+
 
 @lower.register
 def _iota(op: Iota, program: Lowering, node: Node) -> Source:
@@ -77,9 +79,12 @@ def _wide_copy(program: Lowering, x: Tensor) -> View:
 def _argsort(op: ArgSort, program: Lowering, node: Node) -> Source:
     x, target, spare = _wide_copy(program, node.inputs[0]), result_of(node), result_of(node)
     rows, length = math.prod(x.shape[:-1]), x.shape[-1]
-    chunks = chunks_for(x.elements * 40 * length.bit_length(), rows)
-    words = [rows, length, x.dtype in FLOATS, op.descending, chunks]
-    program.emit(Instruction(ordering.argsort, [target, spare, x, *words], [target, spare], chunks))
+    passes = max(length - 1, 0).bit_length()
+    at_once = max(1, _MERGED_AT_ONCE // max(length, 1))
+    chunks = chunks_for(x.elements * 40 * min(passes, at_once), rows)
+    for first in range(0, max(passes, 1), at_once):
+        words = [rows, length, x.dtype in FLOATS, op.descending, chunks, passes, first, min(first + at_once, passes)]
+        program.emit(Instruction(ordering.argsort, [target, spare, x, *words], [target, spare], chunks))
     return target
 
 

@@ -3,12 +3,12 @@
 import math
 
 from gradwire_engine.compiler.lowering import Lowering, lower, result_of
-from gradwire_engine.compiler.statements import Instruction, Source, View
+from gradwire_engine.compiler.statements import Instruction, Source, View, chunks_for
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor
 from gradwire_engine.primitives.linalg import Cholesky, Determinant, Solve
 from gradwire_engine.runtime.kernels import linalg
-from gradwire_engine.runtime.native import lapack
+from gradwire_engine.runtime.native import FixedKernel, lapack
 
 
 def _column_major(program: Lowering, x: Tensor) -> View:
@@ -16,6 +16,12 @@ def _column_major(program: Lowering, x: Tensor) -> View:
     *batch, rows, columns = whole(x.shape)
     target = View.fresh((*batch, columns, rows), x.dtype).permuted([*range(len(batch)), x.ndim - 1, x.ndim - 2])
     return program.assign("cast", target, program.places[x])
+
+
+def _emit(program: Lowering, kernel: FixedKernel, views: list[View], words: list[int], work: int) -> None:
+    """`words` begin with the number of matrices; `work` is that of one. A long batch is cut, to be stoppable."""
+    chunks = chunks_for(words[0] * work / 8, words[0], usual=1)
+    program.emit(Instruction(kernel, [*views, *words, chunks], views, chunks))
 
 
 @lower.register
@@ -29,14 +35,14 @@ def _solve(op: Solve, program: Lowering, node: Node) -> Source:
         triangular,
         bool(op.lower),
     ]
-    program.emit(Instruction(linalg.solve, [a, b, *words], [a, b]))
+    _emit(program, linalg.solve, [a, b], words, a.shape[-1] ** 2 * (b.shape[-1] + (not triangular) * a.shape[-1]))
     return b
 
 
 @lower.register
 def _cholesky(op: Cholesky, program: Lowering, node: Node) -> Source:
     a = _column_major(program, node.inputs[0])
-    program.emit(Instruction(linalg.cholesky, [a, math.prod(a.shape[:-2]), a.shape[-1], lapack("dpotrf")], [a]))
+    _emit(program, linalg.cholesky, [a], [math.prod(a.shape[:-2]), a.shape[-1], lapack("dpotrf")], a.shape[-1] ** 3)
     return a
 
 
@@ -44,5 +50,5 @@ def _cholesky(op: Cholesky, program: Lowering, node: Node) -> Source:
 def _determinant(op: Determinant, program: Lowering, node: Node) -> list[Source]:
     a, results = _column_major(program, node.inputs[0]), [result_of(node, k) for k in range(3)]
     words = [results[0].elements, a.shape[-1], lapack("dgetrf")]
-    program.emit(Instruction(linalg.determinant, [*results, a, *words], [*results, a]))
+    _emit(program, linalg.determinant, [*results, a], words, a.shape[-1] ** 3)
     return [*results]

@@ -27,6 +27,7 @@ _MARK = codecs.BOM_UTF8
 _PIECE = 1 << 20
 _UNCLAIMED = 64 << 10
 _BYTES_A_MARK = {",": 56, "[": 96, "{": 256}
+_ELEMENTS_AT_ONCE = 1 << 20
 _MOST_NESTED = 1 << 24
 _STAND_IN = secrets.token_bytes(32)  # never sent, so no caller's data can hold it
 _FIRST_BUFFER = 32 << 10  # the default is so large that each call would map fresh pages
@@ -46,8 +47,7 @@ def decode(body: Bytes, media_type: str, claim: Claim | None = None) -> Any:
         if is_msgpack(media_type):
             return msgpack.unpackb(body, **_claiming(claim)) if claim else msgpack.unpackb(body)
         if claim:
-            text = np.frombuffer(body, np.uint8)
-            claim.add(sum(size * int(np.count_nonzero(text == ord(mark))) for mark, size in _BYTES_A_MARK.items()))
+            claim.add(decoded_size(body))
         return orjson.loads(memoryview(body)[len(_MARK) :] if body[: len(_MARK)] == _MARK else body)
     except ValueError as error:
         if isinstance(error, msgpack.StackError) or "depth" in str(error):
@@ -59,6 +59,11 @@ def decode(body: Bytes, media_type: str, claim: Claim | None = None) -> Any:
         bare = error.doc.startswith(("NaN", "Inf", "-Inf", "nan", "inf"), error.pos)
         hint = '; write non-finite numbers as the strings "NaN", "Infinity" and "-Infinity"' if bare else ""
         raise UnreadableError(f"the body is not JSON: {error}{hint}") from None
+
+
+def decoded_size(json: Bytes) -> int:
+    text = np.frombuffer(json, np.uint8)
+    return sum(size * int(np.count_nonzero(text == ord(mark))) for mark, size in _BYTES_A_MARK.items())
 
 
 def _claiming(claim: Claim) -> dict[str, Any]:
@@ -159,4 +164,10 @@ def _nested(array: Array) -> object:
         array = array.astype(np.float64, copy=False)
         if not np.isfinite(array).all():
             return _strict(array.tolist(), _nested)
-    return np.ascontiguousarray(array) if array.ndim else array.item()
+    if array.size <= _ELEMENTS_AT_ONCE:
+        return np.ascontiguousarray(array) if array.ndim else array.item()
+    # In parts, between which other threads get the interpreter.
+    if array.size > _ELEMENTS_AT_ONCE * len(array):
+        return orjson.Fragment(b"[%s]" % b",".join(map(encode_json, array)))
+    parts = np.array_split(array, min(len(array), 2 * array.size // _ELEMENTS_AT_ONCE))
+    return orjson.Fragment(b"[%s]" % b",".join(encode_json(part)[1:-1] for part in parts))

@@ -11,9 +11,10 @@ from starlette.types import Receive
 
 from gradwire_engine.core.budget import Claim, in_units
 from gradwire_engine.core.errors import LimitError, quote
-from gradwire_server.protocol.codecs import JSON, Bytes, decode
+from gradwire_server.protocol.codecs import JSON, Bytes, decode, decoded_size, is_msgpack
 from gradwire_server.protocol.gathering import Gathering
 from gradwire_server.protocol.problems import CallerLeftError, UnreadableError
+from gradwire_server.protocol.repacking import LARGE_JSON, decode_apart
 from gradwire_server.routes.table import Endpoint, File
 from gradwire_server.settings import Settings
 
@@ -59,6 +60,9 @@ class Body:
         media_type = self._headers.get(b"content-type", b"").decode("latin-1") or JSON
         if endpoint.files and (bare := media_type.partition(";")[0].strip().lower()) in endpoint.files:
             return File(self.content, bare)
+        if len(self.content) > LARGE_JSON and not is_msgpack(media_type):
+            with Claim(decoded_size(self.content)):
+                return decode_apart(self.content)
         return decode(self.content, media_type, self._claim) if self.content else {}
 
     def _unpacked(self) -> Bytes:

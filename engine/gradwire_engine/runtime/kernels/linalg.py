@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradwire_engine.runtime.native import OK, Pointer, call, kernel, native, operand, pointer
+from gradwire_engine.runtime.native import OK, Pointer, call, kernel, native, operand, pointer, share
 
 # Fortran takes every argument by address, so scratch holds these 32-bit words, and the pivots after them.
 _SIZE, _COLUMNS, _INFO, _TRIANGLE, _NO, _PIVOTS = range(0, 24, 4)
@@ -28,11 +28,12 @@ def _spoil_on_failure(scratch: int, result: int, count: int) -> None:
 
 @kernel
 def solve(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
-    """a, b | matrices, size, columns, dgesv or dtrtrs, triangular, lower"""
+    """a, b | matrices, size, columns, dgesv or dtrtrs, triangular, lower, chunks"""
     size, columns = words[5], words[6]
     _prepare(scratch, size, columns, words[9])
     n, width, info, no = scratch + _SIZE, scratch + _COLUMNS, scratch + _INFO, scratch + _NO
-    for k in range(words[4]):
+    first, end = share(chunk, words[10], words[4])
+    for k in range(first, end):
         a, b = operand(words, bases, 0) + 8 * k * size * size, operand(words, bases, 1) + 8 * k * size * columns
         if words[8]:
             call(words[7], (scratch + _TRIANGLE, no, no, n, width, a, n, b, n, info))
@@ -44,10 +45,11 @@ def solve(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
 
 @kernel
 def cholesky(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
-    """a | matrices, size, dpotrf"""
+    """a | matrices, size, dpotrf, chunks"""
     size = words[3]
     _prepare(scratch, size, size, 1)
-    for k in range(words[2]):
+    first, end = share(chunk, words[5], words[2])
+    for k in range(first, end):
         a = operand(words, bases, 0) + 8 * k * size * size
         call(words[4], (scratch + _TRIANGLE, scratch + _SIZE, a, scratch + _SIZE, scratch + _INFO))
         for column in range(size):
@@ -59,10 +61,11 @@ def cholesky(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
 
 @kernel
 def determinant(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
-    """value, sign, logarithm, a | matrices, size, dgetrf"""
+    """value, sign, logarithm, a | matrices, size, dgetrf, chunks"""
     size, n, pivots = words[9], scratch + _SIZE, pointer(scratch + _PIVOTS, np.int32)
     _prepare(scratch, size, size, 0)
-    for k in range(words[8]):
+    first, end = share(chunk, words[11], words[8])
+    for k in range(first, end):
         a = operand(words, bases, 3) + 8 * k * size * size
         if size:
             call(words[10], (n, n, a, n, scratch + _PIVOTS, scratch + _INFO))

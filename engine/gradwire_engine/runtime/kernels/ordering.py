@@ -6,15 +6,14 @@ from gradwire_engine.runtime.native import OK, Pointer, kernel, native, operand,
 
 
 @native
-def _sort_row(x: Pointer, order: Pointer, spare: Pointer, length: int, descending: int) -> None:
-    """A merge sort from the bottom up."""
-    passes, width = 0, 1
-    while 1 << passes < length:
-        passes += 1
-    source, target = (spare, order) if passes % 2 else (order, spare)
-    for k in range(length):
+def _sort_row(x: Pointer, order: Pointer, spare: Pointer, words: Pointer) -> None:
+    """Some passes of a merge sort from the bottom up, whose last one ends in `order`."""
+    length, descending, passes, first, last = words[7], words[9], words[11], words[12], words[13]
+    source, target = (spare, order) if (passes - first) % 2 else (order, spare)
+    for k in range(0 if first else length):
         source[k] = k
-    for _ in range(passes):
+    for number in range(first, last):
+        width = 1 << number
         for start in range(0, length, 2 * width):
             middle, end = min(start + width, length), min(start + 2 * width, length)
             left, right = start, middle
@@ -26,12 +25,12 @@ def _sort_row(x: Pointer, order: Pointer, spare: Pointer, length: int, descendin
                     from_right = low < high or (high != high and low == low)
                 target[k] = source[right if from_right else left]
                 left, right = left + (not from_right), right + from_right
-        source, target, width = target, source, 2 * width
+        source, target = target, source
 
 
 @kernel
 def argsort(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
-    """target, spare, x | rows, length, floats, descending, chunks"""
+    """target, spare, x | rows, length, floats, descending, chunks, passes, and the range of them to make now"""
     first, end = share(chunk, words[10], words[6])
     for row in range(first, end):
         offset = 8 * row * words[7]
@@ -40,9 +39,9 @@ def argsort(words: Pointer, bases: Pointer, chunk: int, scratch: int) -> int:
             pointer(operand(words, bases, 1) + offset, np.int64),
         )
         if words[8]:
-            _sort_row(pointer(operand(words, bases, 2) + offset, np.float64), order, spare, words[7], words[9])
+            _sort_row(pointer(operand(words, bases, 2) + offset, np.float64), order, spare, words)
         else:
-            _sort_row(pointer(operand(words, bases, 2) + offset, np.int64), order, spare, words[7], words[9])
+            _sort_row(pointer(operand(words, bases, 2) + offset, np.int64), order, spare, words)
     return OK
 
 

@@ -1,0 +1,81 @@
+"""Reads a large JSON body in a process of its own, which turns it into MessagePack with its tensors packed.
+
+The parser holds the interpreter to its end, a second for each hundred megabytes. Here that holds up no other call, and
+it can be stopped.
+"""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+from gradwire_engine.core.allowance import take_time
+from gradwire_engine.core.arrays import parse_array
+from gradwire_engine.core.dtypes import NAMES
+from gradwire_engine.core.errors import GradwireError, GraphError, LimitError
+from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, decode, msgpack_pieces
+from gradwire_server.protocol.problems import Problem
+
+LARGE_JSON = 32 << 20
+
+_TENSORS = ("value", "cotangent")
+_TENSORS_BY_NAME = ("tensors", "inputs", "tangents", "gradients")
+_LEAST_PACKED = 1024  # no attribute that merely has one of those names is so long
+_LOOK_SECONDS = 0.05  # at whether the call has been told to stop
+
+
+def decode_apart(body: Bytes) -> Any:
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as repacked:
+        given.write(body)
+        given.seek(0)
+        with subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=given, stdout=repacked) as process:
+            try:
+                while process.poll() is None:
+                    take_time()
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(_LOOK_SECONDS)
+            finally:
+                process.kill()
+        if process.returncode:
+            raise LimitError("the server has too little memory to read this body; send tensors packed")
+        repacked.seek(0)
+        message, problem = decode(repacked.read(), MSGPACK)
+    if problem:
+        raise Problem.read(problem).error()
+    return message
+
+
+def _packed(tensor: Any) -> Any:
+    """What is wrong is left for the reader that knows its name."""
+    with suppress(GraphError):
+        if (array := parse_array(tensor)).dtype in NAMES and array.size >= _LEAST_PACKED:
+            return array
+    return tensor
+
+
+def _with_packed_tensors(message: Any, key: str = "") -> Any:
+    if key in _TENSORS:
+        return _packed(message)
+    if isinstance(message, dict):
+        read = (lambda item, _: _packed(item)) if key in _TENSORS_BY_NAME else _with_packed_tensors
+        return {name: read(item, name) for name, item in message.items()}
+    return (
+        [_with_packed_tensors(item) for item in message]
+        if key in ("nodes", "body") and isinstance(message, list)
+        else message
+    )
+
+
+def _repack(body: bytes) -> list[Bytes]:
+    try:
+        return msgpack_pieces([_with_packed_tensors(decode(body, JSON)), None])
+    except (RecursionError, ValueError):
+        problem = Problem.of(GraphError("the body nests too deeply", code="too_deep"))
+    except GradwireError as error:
+        problem = Problem.of(error)
+    return msgpack_pieces([None, problem])
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.writelines(_repack(sys.stdin.buffer.read()))

@@ -1,4 +1,4 @@
-"""The gradwire client. `__all__` here and in `nn`, `init` and `optim` is the whole public Python interface."""
+"""The gradwire client. The public interface is `__all__` here, in `nn`, `init` and `optim`, and in each adapter."""
 
 from gradwire import init, nn, optim
 from gradwire._client import AsyncClient, Client, connect, connect_async

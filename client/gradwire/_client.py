@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, Unpack
 
-import numpy as np
 from numpy.typing import ArrayLike
 
+from gradwire._curves import MODEL, RESIDUALS, SIGMA, Curve, check_pairing
 from gradwire._derivatives import Derivatives
 from gradwire._document import Document, Ref
-from gradwire._fits import MODEL, RESIDUALS, Fit, check_pairing, curve_nodes
+from gradwire._fits import Fit
 from gradwire._modes import Awaiting, Blocking, call
 from gradwire._requests import (
     FitOptions,
@@ -28,6 +27,8 @@ from gradwire._results import Arrays, Backward, Forward
 from gradwire._session import AsyncSession, BaseSession, Session
 from gradwire._transport import Options, Transport
 from gradwire_engine.core.dtypes import FloatType
+from gradwire_server.files.tables import Mark
+from gradwire_server.protocol.codecs import SAFETENSORS, File
 from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary
 
 S = TypeVar("S", bound=BaseSession[Any])
@@ -82,10 +83,17 @@ class BaseClient(Derivatives, Generic[S]):
     async def load(self, path: str | os.PathLike[str], **options: Unpack[SessionOptions]) -> S:
         """Open a session from a checkpoint. Its nodes go by their names."""
         query = {name: value for name, value in options.items() if value is not None}
-        info = SessionInfo.read(await self._transport.send("POST", "/v1/sessions", Path(path).read_bytes(), query))
+        info = SessionInfo.read(
+            await self._transport.send("POST", "/v1/sessions", File(Path(path).read_bytes(), SAFETENSORS), query)
+        )
         session = self._session_type(self._transport, info.id, Document())
         session._document.known |= info.nodes
         return session
+
+    @call
+    async def delete(self, session_id: str) -> None:
+        """Delete a session without loading it."""
+        await BaseSession.delete.coroutine(self._session_type(self._transport, session_id, Document()))
 
     @call
     async def sessions(self) -> list[SessionSummary]:
@@ -126,34 +134,31 @@ class BaseClient(Derivatives, Generic[S]):
         *,
         sigma: str | ArrayLike | None = None,
         fixed: Sequence[str] = (),
-        predict: Mapping[str, ArrayLike] | None = None,
+        predict: Any = None,
         level: float = 0.95,
+        decimal: Mark | None = None,
+        charset: str | None = None,
         **options: Unpack[FitOptions],
     ) -> Fit:
-        """Fit a formula such as "y ~ a * exp(-b * x)" to `data`, a mapping of columns or a data frame.
+        """Fit a formula such as "y ~ a * exp(-b * x)" to `data`: a mapping of columns, a data frame, or a CSV file.
 
         `sigma` is a column of known uncertainties, or its name. `fixed` names parameters that keep their start.
         `predict` holds columns at which to give the curve and its confidence band.
         """
-        nodes = curve_nodes(formula, data, start, fixed, sigma)
-        session = await BaseClient.session.coroutine(self, nodes, durable=False, ttl=_ABANDONED_SECONDS)
+        curve = Curve(formula, data, start, fixed, sigma, decimal=decimal, charset=charset)
+        at = None if predict is None else curve.inputs_from(predict)
+        return await BaseClient._fit.coroutine(self, curve, at, {"level": level, **options})
+
+    @call
+    async def _fit(self, curve: Curve, at: Mapping[str, ArrayLike] | None, options: Mapping[str, Any]) -> Fit:
+        session = await BaseClient.session.coroutine(self, curve.nodes(), durable=False, ttl=_ABANDONED_SECONDS)
         try:
             check_pairing(session._document.known)
-            options.setdefault("absolute_sigma", sigma is not None)
-            band = None if predict is None else MODEL
-            fit = await BaseSession.least_squares.coroutine(
-                session, RESIDUALS, predict=band, at=predict, level=level, progress=False, **options
-            )
+            options = {"absolute_sigma": SIGMA in curve.columns, "predict": None if at is None else MODEL, **options}
+            fit = await BaseSession.least_squares.coroutine(session, RESIDUALS, at=at, progress=False, **options)
         finally:
             await BaseSession.delete.coroutine(session)
-        # In the order of `start`, with the fixed ones too.
-        return replace(
-            fit,
-            parameters=Arrays({name: fit.parameters.get(name, value) for name, value in start.items()}),
-            standard_errors=Arrays(
-                {name: fit.standard_errors.get(name, np.zeros(np.shape(value))) for name, value in start.items()}
-            ),
-        )
+        return curve.reported(fit)
 
     @call
     async def ops(self) -> dict[str, str]:

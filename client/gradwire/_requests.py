@@ -1,7 +1,7 @@
 """From a call's arguments to a message: tensors become names, and values arrays."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,13 @@ Refs: TypeAlias = Ref | Sequence[Ref]
 Values: TypeAlias = Mapping[Any, ArrayLike]
 # Type checkers read a list of JSON nodes with different fields as a list of objects.
 Nodes: TypeAlias = Tensor | NodeData | Sequence[object]
+
+
+class Frame(Protocol):
+    """A data frame of pandas, Polars or Arrow."""
+
+    @property
+    def columns(self) -> Any: ...
 
 
 class SessionOptions(TypedDict, total=False):

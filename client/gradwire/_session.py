@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 from urllib.parse import quote
@@ -10,12 +11,14 @@ from urllib.parse import quote
 from numpy.typing import ArrayLike
 
 from gradwire._derivatives import Derivatives
+from gradwire._display import html_image, html_table
 from gradwire._document import Document, NodeData, Ref
 from gradwire._fits import Fit, Minimum
 from gradwire._jobs import AsyncJob, BaseJob, Job
 from gradwire._modes import Awaiting, Blocking, call
 from gradwire._requests import (
     CallOptions,
+    Frame,
     LeastSquaresOptions,
     MinimizeOptions,
     Nodes,
@@ -31,13 +34,20 @@ from gradwire._requests import (
 )
 from gradwire._results import Arrays, Backward, Forward, Step
 from gradwire._transport import Transport
-from gradwire_engine.core.errors import unknown
+from gradwire_engine.core.errors import GradwireError, unknown
+from gradwire_engine.core.sizes import show
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.nn.optimizers import Optimizer
 from gradwire_engine.solvers.settings import Train, TrainResult
+from gradwire_server.files.columns import Columns
+from gradwire_server.files.tables import Mark, frame_table, is_frame
+from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, File
 from gradwire_server.protocol.messages import JobInfo, SessionInfo
 
 J = TypeVar("J", bound=BaseJob)
+
+_FILE_TYPES = {".npz": NPZ, ".safetensors": SAFETENSORS}
+_MOST_SHOWN = 30
 
 
 class BaseSession(Derivatives, Generic[J]):
@@ -50,6 +60,15 @@ class BaseSession(Derivatives, Generic[J]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} at {self._transport.url}>"
+
+    def _repr_html_(self) -> str:
+        leaves = [(name, node) for name, node in self._document.known.items() if node.op in ("input", "parameter")]
+        rows = [
+            (name, node.op, node.dtype + show(["?" if size is None else size for size in node.shape]))
+            for name, node in leaves[:_MOST_SHOWN]
+        ]
+        notes = [f"and {len(leaves) - _MOST_SHOWN} more"] if len(leaves) > _MOST_SHOWN else []
+        return html_table(f"Session {self.id} at {self._transport.url}", [("leaf", "kind", "type"), *rows], notes)
 
     def __getitem__(self, name: str) -> Tensor:
         """One of the session's nodes, to build on."""
@@ -79,14 +98,49 @@ class BaseSession(Derivatives, Generic[J]):
         return dict(await self._transport.send("GET", f"{self._path}/graph"))
 
     @call
-    async def draw(self, format: Literal["text", "dot"] = "text") -> str:
-        """The graph as text, or for Graphviz."""
+    async def draw(self, format: Literal["text", "dot", "svg"] = "text") -> str:
+        """The graph as text, for Graphviz, or drawn."""
         return str(await self._transport.send("GET", f"{self._path}/graph", query={"format": format}))
 
     @call
-    async def assign(self, tensors: Values, *, if_version: int | None = None) -> None:
-        """Give inputs and parameters values that stay in the session."""
+    async def assign(
+        self, tensors: Values | Frame, *, names: Refs | None = None, if_version: int | None = None
+    ) -> None:
+        """Give inputs and parameters values that stay in the session. A data frame fills inputs, or only `names`."""
+        if is_frame(tensors):
+            await self._add(listed(names) or ())
+            columns = Columns((await BaseSession.describe.coroutine(self)).nodes, self._names(names))
+            tensors = columns.filled(frame_table(tensors))
+        elif names is not None:
+            raise TypeError("names chooses among a data frame's columns, and this is not one")
         await self._request("PATCH", "tensors", tensors=tensors, if_version=if_version)
+
+    @call
+    async def upload(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        names: Refs | None = None,
+        decimal: Mark | None = None,
+        charset: str | None = None,
+    ) -> None:
+        """Assign from a file: .npz or .safetensors by its suffix, and else CSV. `names` takes only those."""
+        await self._add(listed(names) or ())
+        file = File(Path(path).read_bytes(), _FILE_TYPES.get(Path(path).suffix.lower(), CSV), charset)
+        query = {"names": ",".join(self._names(names) or ()), "decimal": decimal}
+        await self._transport.send("PATCH", f"{self._path}/tensors", file, {k: x for k, x in query.items() if x})
+
+    @call
+    async def publish(self, name: str, inputs: Refs, outputs: Refs) -> str:
+        """Serve `outputs` as a function of `inputs` to UM-Bridge clients, and give the URL for them."""
+        await self._add([*(listed(inputs) or ()), *(listed(outputs) or ())])
+        signature = {"inputs": self._names(inputs), "outputs": self._names(outputs)}
+        return str((await self._transport.send("PUT", f"{self._path}/models/{quote(name, safe='')}", signature))["url"])
+
+    @call
+    async def withdraw(self, name: str) -> None:
+        """Withdraw a UM-Bridge model, which revokes its URL."""
+        await self._transport.send("DELETE", f"{self._path}/models/{quote(name, safe='')}")
 
     @call
     async def grow(self, rows: Mapping[Any, int]) -> None:
@@ -245,6 +299,9 @@ class BaseSession(Derivatives, Generic[J]):
     async def _compute(self, route: str, **fields: Any) -> tuple[Any, Document]:
         return await self._request("POST", route, **fields), self._document
 
+    def _names(self, refs: Refs | None) -> list[str] | None:
+        return None if refs is None else [self._document.name(ref) for ref in listed(refs) or ()]
+
     def _job(self, reply: object) -> J:
         return self._job_type(self._transport, self._path, JobInfo.read(reply), self._document.name)
 
@@ -272,6 +329,11 @@ class Session(BaseSession[Job], Blocking):
     """A graph on the server, with its resident tensors and its optimizer. Leaving a `with` block deletes it."""
 
     _job_type = Job
+
+    def _repr_html_(self) -> str:
+        with suppress(GradwireError):  # too large to draw, or gone
+            return super()._repr_html_() + html_image(self.draw("svg"))
+        return super()._repr_html_()
 
     def __enter__(self) -> Self:
         return self

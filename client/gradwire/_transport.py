@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import httpcore
 import httpx
@@ -22,6 +23,7 @@ from gradwire_server.protocol.codecs import (
     MSGPACK,
     SAFETENSORS,
     Bytes,
+    File,
     decode,
     encode_msgpack,
     in_pieces,
@@ -91,9 +93,10 @@ class Transport:
                 yield
 
     async def send(self, method: str, path: str, body: object = None, query: Mapping[str, Any] | None = None) -> Any:
-        """The reply's message, its text, or its file. A body of bytes is a checkpoint."""
-        if isinstance(body, bytes):
-            return await self._persist(_Request(method, path, in_pieces(body), query, {"Content-Type": SAFETENSORS}))
+        """The reply's message, its text, or its file."""
+        if isinstance(body, File):
+            kind = body.media_type + (f"; charset={quote(body.charset)}" if body.charset else "")
+            return await self._persist(_Request(method, path, in_pieces(body.content), query, {"Content-Type": kind}))
         return await self._persist(_Request(method, path, [] if body is None else msgpack_pieces(body), query, {}))
 
     async def compute(self, method: str, path: str, body: object, version: int | None = None) -> Any:

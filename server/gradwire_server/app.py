@@ -13,8 +13,9 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from gradwire_engine.core.errors import GradwireError
+from gradwire_server import web
 from gradwire_server.protocol.messages import CHANNEL
-from gradwire_server.routes import http, openapi
+from gradwire_server.routes import http, openapi, umbridge
 from gradwire_server.routes.channel import Conversation
 from gradwire_server.routes.dispatch import Dispatcher, no_route
 from gradwire_server.routes.gate import Gate
@@ -27,11 +28,14 @@ _NO_SNIFFING = b"x-content-type-options", b"nosniff"
 
 class Application(FastAPI):
     def __init__(self, service: Service) -> None:
-        super().__init__(title="gradwire", lifespan=Application._living, redoc_url=None, redirect_slashes=False)
-        self._service, self._gate, self._dispatcher = service, Gate(service), Dispatcher(service)
+        super().__init__(
+            title="gradwire", lifespan=Application._living, docs_url=None, redoc_url=None, redirect_slashes=False
+        )
+        self._service, self._gate, self._dispatcher = service, Gate(service.settings), Dispatcher(service)
         self.router.routes[:0] = [
-            Route(e.path, http.Responder(e, self._gate, self._dispatcher, service.settings), methods=[e.method])
-            for e in ENDPOINTS
+            *(Route(e.path, http.Responder(e, self._gate, self._dispatcher), methods=[e.method]) for e in ENDPOINTS),
+            *umbridge.routes(self._gate, self._dispatcher),
+            *web.routes(),
         ]
         self.add_exception_handler(HTTPException, http.unrouted)
         if origins := service.settings.cors_origins:
@@ -70,7 +74,7 @@ class Application(FastAPI):
         if path != CHANNEL:
             raise no_route("WebSocket", path)
         visit.route, tenant = "channel", self._gate.tenant(visit.headers)
-        visit.tenant, visit.status = tenant.name, 101
+        visit.tenant, visit.status = tenant, 101
         await Conversation(self._dispatcher, tenant, copy.copy(visit), receive, send).hold()
 
     @asynccontextmanager

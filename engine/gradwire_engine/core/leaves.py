@@ -38,11 +38,14 @@ class Leaf(Record):
 
     def tensor(self, name: str | None) -> Tensor:
         """Check this leaf, and give the tensor that stands for it."""
-        dtype = self.dtype or current_scope().float_type
+        dtype = self.dtype or self.default_type()
         leaf = self if self.value is None else self.holding(frozen(read_array(self.value, dtype)))
         tensor = Node(leaf, (), [(leaf.checked_shape(dtype), dtype)]).outputs[0]
         tensor.name = name
         return tensor
+
+    def default_type(self) -> DType:
+        return current_scope().float_type
 
     def holding(self, value: Array | None) -> Self:
         return self.model_copy(update={"value": value})
@@ -66,8 +69,17 @@ class Input(Leaf):
 
     shape: Annotated[Sequence[Extent | SizeName | None], Field(max_length=MAX_RANK)] | None = None
     """Whole numbers, names that each call binds, or null for any size. Default: that of `value`, else scalar."""
+    column: str | Annotated[Sequence[str], Field(min_length=1)] | None = None
+    """The header of the column that fills it from a table; or, for a matrix, of each. Default: its name."""
+    categories: Annotated[Sequence[str | int], Field(min_length=1)] | None = None
+    """The labels in that column which stand for 0, 1... With them, the default type is int64."""
+
+    def default_type(self) -> DType:
+        return "int64" if self.categories else super().default_type()
 
     def checked_shape(self, dtype: DType) -> Shape:
+        if self.categories and len(set(map(str, self.categories))) < len(self.categories):
+            raise GraphError("each of its categories must stand once")
         return self._fitting(None if self.shape is None else [UNKNOWN if n is None else n for n in self.shape])
 
 
@@ -128,9 +140,15 @@ def input(
     *,
     dtype: DType | None = None,
     value: ArrayLike | None = None,
+    column: str | Sequence[str] | None = None,
+    categories: Sequence[str | int] | None = None,
 ) -> Tensor:
-    """Data. A size may be a name, such as "batch", that each call binds anew."""
-    return _leaf(Input, name, shape=shape, dtype=dtype or _kept_type(value), value=value)
+    """Data. A size may be a name, such as "batch", that each call binds anew.
+
+    `column` is the header that fills it from a table, and `categories` are the labels there that stand for 0, 1...
+    """
+    dtype = dtype or _kept_type(value)
+    return _leaf(Input, name, shape=shape, dtype=dtype, value=value, column=column, categories=categories)
 
 
 def parameter(

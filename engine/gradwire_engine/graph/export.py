@@ -1,12 +1,21 @@
 """A graph for people to read."""
 
+import textwrap
 from collections.abc import Iterator
 
-from gradwire_engine.core.leaves import Leaf
 from gradwire_engine.core.sizes import show
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.declarations import Declaration
 from gradwire_engine.graph.graph import Graph
+
+_LINE = 26
+_FILLS = {"input": "#dcf3e8", "parameter": "#e2e8ff", "constant": "#f0f0f2"}
+_PLAIN = "#ffffff"
+_STYLE = (
+    "graph [bgcolor=transparent, nodesep=0.2, ranksep=0.3]",
+    'node [shape=box, style="rounded,filled", fixedsize=true, fontname=monospace, fontsize=11, color="#8b93a7"]',
+    'edge [color="#8b93a7", arrowsize=0.6]',
+)
 
 
 def as_text(graph: Graph) -> str:
@@ -15,11 +24,15 @@ def as_text(graph: Graph) -> str:
 
 
 def as_dot(graph: Graph) -> str:
-    lines = ["digraph gradwire {", "  node [shape=box];"]
+    """Each box has a size of its own, so that the layout does not depend on the fonts at hand."""
+    lines = ["digraph gradwire {", *(f"  {setting};" for setting in _STYLE)]
     for name, tensor, text in _rows(graph):
-        style = ", shape=ellipse" if isinstance(tensor.node.op, Leaf) else ""
-        lines.append(f"  {_quoted(name)} [label={_quoted(f'{name}: {_type(tensor)}', text)}{style}];")
-        lines += [f"  {_quoted(source)} -> {_quoted(name)};" for source in _sources(tensor)]
+        label = [name, _type(tensor), *textwrap.wrap(text, _LINE, max_lines=4, placeholder=" ...")]
+        width, height = (max(map(len, label)) * 6.7 + 20) / 72, (len(label) * 13.2 + 10) / 72
+        size = f"width={width:.2f}, height={height:.2f}"
+        lines.append(f'  {_quoted(name)} [label={_quoted(*label)}, {size}, fillcolor="{_FILLS.get(text, _PLAIN)}"];')
+        for source in _sources(tensor):  # heavy edges keep the chain of computed nodes straight
+            lines.append(f"  {_quoted(source)} -> {_quoted(name)}{'' if source in graph.leaves else ' [weight=8]'};")
     return "\n".join([*lines, "}\n"])
 
 

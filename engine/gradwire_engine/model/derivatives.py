@@ -1,6 +1,6 @@
 """The derivative calls beyond `backward`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradwire_engine.compiler.plan import Plan
 from gradwire_engine.core.tensor import Tensor
@@ -9,7 +9,7 @@ from gradwire_engine.model.queries import Derivative, check_scalar, values_of
 from gradwire_engine.model.slots import Slot
 from gradwire_engine.model.tracing import Trace
 from gradwire_engine.primitives.elementwise import cast
-from gradwire_engine.primitives.layout import full, reshape
+from gradwire_engine.primitives.layout import reshape
 from gradwire_engine.transforms.jacobians import flat, jacobian_matrix, linearized, unflat
 from gradwire_engine.transforms.reverse import gradients, or_zeros, pull_back
 
@@ -31,13 +31,17 @@ class _Directional(Derivative):
 
 @dataclass(frozen=True)
 class _SecondOrder(Derivative):
+    cotangent_shape: tuple[int, ...] | None = field(default=None, kw_only=True)
+    """With one, the derivatives are those of the node's sum, weighted by the cotangent."""
+
     def check(self, graph: Graph) -> None:
         super().check(graph)
-        check_scalar(graph, self.of, "a Hessian's node")
+        if self.cotangent_shape is None:
+            check_scalar(graph, self.of, "a Hessian's node")
 
     def slopes(self, trace: Trace) -> tuple[list[Tensor], list[Tensor]]:
         y, inputs = self.ends(trace)
-        return gradients(y, full(y.shape, 1, y.dtype), inputs), inputs
+        return gradients(y, self.cotangent(trace, self.cotangent_shape), inputs), inputs
 
 
 @dataclass(frozen=True)

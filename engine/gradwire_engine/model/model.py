@@ -4,6 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -205,16 +206,20 @@ class Model:
         tangents: Mapping[str, object],
         outputs: Sequence[str],
         context: Context,
+        cotangent: Array | None = None,
     ) -> Answer:
+        """A `cotangent` weights the elements of `of`, for an `hvp`."""
         extras, shapes = {}, []
         for name, value in tangents.items():
             like = self.graph[name]
             with blaming(name):
                 extras[tangent_slot(name)] = array = read_array(value, like.dtype)
             shapes.append(array.shape[self._has_points(name, array, context) :])
-        return self.run(
-            (Jvp if kind == "jvp" else Hvp)(of, tuple(tangents), tuple(outputs), tuple(shapes)), context, extras
-        )
+        query = (Jvp if kind == "jvp" else Hvp)(of, tuple(tangents), tuple(outputs), tuple(shapes))
+        if cotangent is not None and isinstance(query, Hvp):
+            extras[COTANGENT] = read_array(cotangent, self.graph[of].dtype)
+            query = replace(query, cotangent_shape=cotangent.shape)
+        return self.run(query, context, extras)
 
     def whole(
         self,

@@ -73,6 +73,10 @@ class Derivative(Query):
     def ends(self, trace: Trace) -> tuple[Tensor, list[Tensor]]:
         return trace[self.of], [trace[name] for name in self.wrt]
 
+    def cotangent(self, trace: Trace, shape: tuple[int, ...] | None) -> Tensor:
+        y = trace[self.of]
+        return full(y.shape, 1, y.dtype) if shape is None else trace.companion(self.of, COTANGENT, shape, "cotangent")
+
 
 @dataclass(frozen=True)
 class Backward(Derivative):
@@ -91,11 +95,7 @@ class Backward(Derivative):
                 )
 
     def plan(self, trace: Trace) -> Plan:
-        results, y = values_of(trace, self.computed()), trace[self.of]
-        if self.cotangent_shape is None:
-            cotangent = full(y.shape, 1, y.dtype)
-        else:
-            cotangent = trace.companion(self.of, COTANGENT, self.cotangent_shape, "cotangent")
+        results, cotangent = values_of(trace, self.computed()), self.cotangent(trace, self.cotangent_shape)
         for name, g in zip(self.wrt, trace.pull_back(self.of, cotangent, self.wrt), strict=True):
             part, x = "zeros" if g is None else "gradients", trace[name]
             if not is_sparse(trace.graph[name]):

@@ -1,6 +1,6 @@
 """What a job needs of a solver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
@@ -16,6 +16,9 @@ class Solver(Protocol):
 
     def progress(self) -> Progress:
         """May be called from any thread."""
+
+    def curves(self) -> tuple[Sequence[object], Sequence[object]]:
+        """The `LossPoint`s so far, of the loss and of validation. May be called by whoever may read the model."""
 
     def run(self, turn: Turn, between: Callable[[], None]) -> tuple[JobResult, bool]:
         """The result, and whether the run came to its own end, as it does unless its allowance is stopped.

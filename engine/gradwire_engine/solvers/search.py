@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -68,6 +68,9 @@ class Search:
 
     def progress(self) -> Progress:
         return Progress(steps=self.iterations, total=self.max_iterations, loss=self.best_loss)
+
+    def curves(self) -> tuple[Sequence[object], Sequence[object]]:
+        return [], []
 
     def check_squares(self, count: int) -> None:
         """SciPy will hold about this many matrices with a row and a column for each free element."""

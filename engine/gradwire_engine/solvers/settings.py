@@ -167,9 +167,9 @@ class TrainResult(Report):
     steps: int
     loss: Real
     """Of the last step, before its update."""
-    history: list[LossPoint]
+    history: list[LossPoint] = Field(repr=False)
     """At most 1,000 points, each the mean since the one before."""
-    validation: list[LossPoint]
+    validation: list[LossPoint] = Field(repr=False)
     """At most 1,000 of the checks."""
     best: LossPoint | None = None
     """With early stopping, the best check."""

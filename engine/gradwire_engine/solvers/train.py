@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -65,6 +65,9 @@ class Training:
     def progress(self) -> Progress:
         validation = self._validator.latest if self._validator else None
         return Progress(steps=self._steps, total=self._total, loss=self._loss, validation=validation)
+
+    def curves(self) -> tuple[Sequence[object], Sequence[object]]:
+        return self._history.points(), list(self._validator.points) if self._validator else []
 
     def run(self, turn: Turn, between: Callable[[], None]) -> tuple[TrainResult, bool]:
         with suppress(Stopped):

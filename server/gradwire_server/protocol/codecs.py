@@ -6,6 +6,7 @@ import math
 import re
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import msgpack
@@ -20,8 +21,19 @@ from gradwire_engine.core.errors import GraphError, LimitError, quote
 from gradwire_server.protocol.problems import UnreadableError
 
 JSON, MSGPACK, SAFETENSORS = "application/json", "application/msgpack", "application/x-safetensors"
+CSV, TSV, NPZ = "text/csv", "text/tab-separated-values", "application/x-npz"
 
 Bytes: TypeAlias = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class File:
+    """A body or a reply that is not a message, and travels only over HTTP."""
+
+    content: Bytes
+    media_type: str
+    charset: str | None = None
+
 
 _MARK = codecs.BOM_UTF8
 _PIECE = 1 << 20

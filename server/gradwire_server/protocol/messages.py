@@ -10,7 +10,7 @@ from gradwire_engine.core.leaves import Extent
 from gradwire_engine.core.validation import Record, Report
 from gradwire_engine.model.calls import CallSettings, Seed
 from gradwire_engine.nn.optimizers import AnyOptimizer
-from gradwire_engine.solvers.settings import JobResult, LeastSquares, Minimize, Progress, Real, Train
+from gradwire_engine.solvers.settings import JobResult, LeastSquares, LossPoint, Minimize, Progress, Real, Train
 from gradwire_server.protocol.problems import Problem
 
 # The engine checks nodes and tensors itself, since its errors can name the node.
@@ -64,6 +64,8 @@ class NodeInfo(Report):
     shape: list[int | str | None]
     """A name is bound by each call; null is a size that only a call can tell."""
     dtype: DType
+    column: str | list[str] | None = None
+    categories: list[str | int] | None = None
 
 
 class SessionSummary(Report):
@@ -76,6 +78,8 @@ class SessionSummary(Report):
     ttl: float | None = None
     job: str | None = None
     """The job that is running, if one is."""
+    models: list[str] | None = None
+    """The UM-Bridge models that it has published, if any."""
 
 
 class SessionInfo(SessionSummary):
@@ -102,6 +106,25 @@ class Growth(Record):
 class Resident(Report):
     tensors: Tensors
     version: int
+
+
+class Summary(Report):
+    """Of a tensor's finite elements."""
+
+    shape: list[int]
+    first: TensorData
+    """Up to eight elements."""
+    non_finite: int
+    min: Real | None = None
+    max: Real | None = None
+    mean: Real | None = None
+    std: Real | None = None
+    histogram: list[int]
+    """Counts in equal bins from `min` to `max`."""
+
+
+class Summaries(Report):
+    summaries: dict[str, Summary]
 
 
 class Accumulated(Report):
@@ -257,6 +280,39 @@ class JobInfo(Report):
     error: Problem | None = None
 
 
+class JobSummary(Report):
+    id: str
+    kind: str
+    status: JobStatus
+    progress: Progress
+
+
+class JobList(Report):
+    jobs: list[JobSummary]
+    """The latest first."""
+
+
+class JobHistory(Report):
+    history: list[LossPoint]
+    """At most 1,000 points."""
+    validation: list[LossPoint]
+
+
+# UM-Bridge
+
+
+class Signature(Record):
+    inputs: Annotated[list[str], Field(min_length=1)]
+    """Inputs or parameters, each of which travels as a flat vector."""
+    outputs: Annotated[list[str], Field(min_length=1)]
+
+
+class Published(Report):
+    version: int
+    url: str
+    """For a UM-Bridge client. On a server with keys, it is a secret that needs no key."""
+
+
 # The service
 
 
@@ -303,12 +359,23 @@ class Paging(Encoding):
 
 
 class GraphFormat(Encoding):
-    format: Literal["json", "dot", "text"] = "json"
+    format: Literal["json", "dot", "text", "svg"] = "json"
 
 
 class Selection(Encoding):
     names: str | None = None
     """Separated by commas. Default: all parameters."""
+
+    @property
+    def listed(self) -> list[str] | None:
+        return None if self.names is None else [name for name in self.names.split(",") if name]
+
+
+class Upload(Selection):
+    names: str | None = None
+    """What to take from a file, separated by commas. Default: all that it has."""
+    decimal: Literal[".", ","] | None = None
+    """A CSV file's decimal mark. Default: the one that its numbers show."""
 
 
 class Waiting(Encoding):

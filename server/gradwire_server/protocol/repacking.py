@@ -1,19 +1,16 @@
 """Reads a large JSON body in a process of its own, which turns it into MessagePack with its tensors packed.
 
-The parser holds the interpreter to its end, a second for each hundred megabytes. Here that holds up no other call, and
-it can be stopped.
+The parser holds the interpreter to its end, a second for each hundred megabytes.
 """
 
-import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from typing import Any
 
-from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.arrays import parse_array
 from gradwire_engine.core.dtypes import NAMES
 from gradwire_engine.core.errors import GradwireError, GraphError, LimitError
+from gradwire_server.protocol.apart import run_apart
 from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, decode, msgpack_pieces
 from gradwire_server.protocol.problems import Problem
 
@@ -22,25 +19,12 @@ LARGE_JSON = 32 << 20
 _TENSORS = ("value", "cotangent")
 _TENSORS_BY_NAME = ("tensors", "inputs", "tangents", "gradients")
 _LEAST_PACKED = 1024  # no attribute that merely has one of those names is so long
-_LOOK_SECONDS = 0.05  # at whether the call has been told to stop
 
 
 def decode_apart(body: Bytes) -> Any:
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as repacked:
-        given.write(body)
-        given.seek(0)
-        with subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=given, stdout=repacked) as process:
-            try:
-                while process.poll() is None:
-                    take_time()
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(_LOOK_SECONDS)
-            finally:
-                process.kill()
-        if process.returncode:
-            raise LimitError("the server has too little memory to read this body; send tensors packed")
-        repacked.seek(0)
-        message, problem = decode(repacked.read(), MSGPACK)
+    if (repacked := run_apart(__name__, body)) is None:
+        raise LimitError("the server has too little memory to read this body; send tensors packed")
+    message, problem = decode(repacked, MSGPACK)
     if problem:
         raise Problem.read(problem).error()
     return message

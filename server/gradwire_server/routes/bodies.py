@@ -3,19 +3,21 @@
 import asyncio
 import gzip
 import io
+import math
 import zlib
 from collections.abc import Mapping
+from email.message import Message
 from typing import Self
 
 from starlette.types import Receive
 
 from gradwire_engine.core.budget import Claim, in_units
 from gradwire_engine.core.errors import LimitError, quote
-from gradwire_server.protocol.codecs import JSON, Bytes, decode, decoded_size, is_msgpack
+from gradwire_server.protocol.codecs import JSON, Bytes, File, decode, decoded_size, is_msgpack
 from gradwire_server.protocol.gathering import Gathering
 from gradwire_server.protocol.problems import CallerLeftError, UnreadableError
 from gradwire_server.protocol.repacking import LARGE_JSON, decode_apart
-from gradwire_server.routes.table import Endpoint, File
+from gradwire_server.routes.table import Endpoint
 from gradwire_server.settings import Settings
 
 _COPIES = 3  # the body, what is decoded from it, and the library's own buffer
@@ -35,6 +37,10 @@ class Body:
 
     def __exit__(self, *_: object) -> None:
         self._claim.__exit__()
+
+    @property
+    def size(self) -> float:
+        return math.inf if self.is_packed else len(self.content)
 
     async def receive(self, receive: Receive) -> None:
         length = self._headers.get(b"content-length")
@@ -59,11 +65,18 @@ class Body:
             self.content, self.is_packed = self._unpacked(), False
         media_type = self._headers.get(b"content-type", b"").decode("latin-1") or JSON
         if endpoint.files and (bare := media_type.partition(";")[0].strip().lower()) in endpoint.files:
-            return File(self.content, bare)
+            header = Message()
+            header["content-type"] = media_type
+            return File(self.content, bare, header.get_content_charset())
         if len(self.content) > LARGE_JSON and not is_msgpack(media_type):
             with Claim(decoded_size(self.content)):
                 return decode_apart(self.content)
-        return decode(self.content, media_type, self._claim) if self.content else {}
+        try:
+            return decode(self.content, media_type, self._claim) if self.content else {}
+        except UnreadableError as error:
+            if endpoint.files:
+                error.detail += f"; for a file, the Content-Type is {' or '.join(endpoint.files)}"
+            raise
 
     def _unpacked(self) -> Bytes:
         if (coding := self._headers[b"content-encoding"].decode("latin-1").lower()) not in ("gzip", "x-gzip"):

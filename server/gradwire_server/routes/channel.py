@@ -12,13 +12,12 @@ from starlette.types import Message, Receive, Send
 
 from gradwire_engine.core.budget import Claim
 from gradwire_engine.core.errors import GraphError
-from gradwire_server.protocol.codecs import JSON, MSGPACK, decode, encode_json, encode_msgpack
+from gradwire_server.protocol.codecs import JSON, MSGPACK, File, decode, encode_json, encode_msgpack
 from gradwire_server.protocol.messages import ChannelRequest, Encoding
 from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher, no_route
 from gradwire_server.routes.lingering import Lingering
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, File, Text
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
 from gradwire_server.routes.visits import Visit
-from gradwire_server.sessions.tenant import Tenant
 
 _LONGEST_KEPT_PATH = 256
 _MOST_BYTES_AHEAD = 4 << 20
@@ -26,14 +25,14 @@ _LEFT = "websocket.disconnect"
 
 
 class Conversation:
-    def __init__(self, dispatcher: Dispatcher, tenant: Tenant, visit: Visit, receive: Receive, send: Send) -> None:
+    def __init__(self, dispatcher: Dispatcher, tenant: str, visit: Visit, receive: Receive, send: Send) -> None:
         self._dispatcher, self._tenant, self._visit = dispatcher, tenant, visit
         self._receive, self._send = receive, send
         self._ahead = deque[Message]()
         """What arrived while a call was being watched."""
 
     async def hold(self) -> None:
-        lingering, visit = Lingering(self._tenant.grounds.settings.linger), self._visit
+        lingering, visit = Lingering(self._dispatcher.settings.linger), self._visit
         await self._receive()
         await self._send({"type": "websocket.accept", "headers": [(b"x-request-id", visit.id)]})
         with suppress(OSError):  # which is how ASGI says that the caller has left
@@ -74,7 +73,7 @@ class Conversation:
             else:
                 claim = Claim(len(frame))  # held until this returns
                 work = functools.partial(decode, frame, media_type, claim)
-                message = await self._dispatcher.threads.run(work, self._tenant.name, "", self._gone)
+                message = await self._dispatcher.threads.run(work, self._tenant, "", self._gone)
             if isinstance(message, dict) and isinstance(message.get("id"), (str, int, float)):
                 identity = message["id"]
             call = self._call(ChannelRequest.read(message), len(frame), media_type)
@@ -96,7 +95,8 @@ class Conversation:
         self._visit.route, self._visit.status, self._visit.session = endpoint.name, endpoint.status, path.get("id")
         given = request.headers
         headers = {name.lower().encode(): str(value).encode() for name, value in given.items()} if given else {}
-        return Call(endpoint, path, query, self._tenant, headers, body, content, size, self._gone)
+        headers[b"host"] = self._visit.headers.get(b"host", b"localhost")
+        return Call(endpoint, path, query, self._tenant, headers, body, content, size, self._gone, self._visit.scheme)
 
 
 def _weight(frame: Message) -> int:

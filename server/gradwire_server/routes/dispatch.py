@@ -1,20 +1,20 @@
 """Runs an endpoint for any way in: on the event loop if it is known to be quick, else on a thread."""
 
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gradwire_engine.core.allowance import Allowance, TooSlow
 from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, quote, suggestion
 from gradwire_engine.core.validation import read
-from gradwire_server.protocol.codecs import Bytes, encode_json
+from gradwire_server.protocol.codecs import Bytes, File, encode_json
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import NotFoundError, WrongMethodError
 from gradwire_server.routes.metrics import Metrics
 from gradwire_server.routes.offloading import Threads
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, File
+from gradwire_server.routes.table import BY_NAME, ENDPOINTS, Endpoint
 from gradwire_server.sessions.receipts import Repeated
 from gradwire_server.sessions.service import Service
-from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.sessions.terms import Terms
 
 R = TypeVar("R")
@@ -26,15 +26,17 @@ class Call(NamedTuple):
     endpoint: Endpoint
     path: Mapping[str, str]
     query: Mapping[str, str]
-    tenant: Tenant | None
+    tenant: str
+    """Empty if the endpoint is public."""
     headers: Mapping[bytes, bytes]
     body: Callable[[], object]
     """Decoded, or a `File`."""
     content: Callable[[], Bytes]
     """The body's bytes."""
-    size: int
+    size: float
     gone: Callable[[], Awaitable[object]]
     """Returns when the caller has left."""
+    scheme: str = "http"
 
     def terms(self) -> Terms:
         def request() -> Iterable[Bytes]:
@@ -47,8 +49,15 @@ class Call(NamedTuple):
         return Terms(self.headers, request)
 
 
+class Ask(Protocol):
+    """The reply of another endpoint, with the same path and caller. None once the server is stopping."""
+
+    async def __call__(self, handler: Callable[..., Awaitable[R]], /, **query: object) -> R | None: ...
+
+
 class Dispatcher:
     def __init__(self, service: Service) -> None:
+        self.service, self.settings = service, service.settings
         self._limits, self.threads = service.settings.limits, Threads(service.settings)
         self.metrics = Metrics(service, self.threads)
 
@@ -83,13 +92,18 @@ class Dispatcher:
             raise GraphError("the request nests too deeply", code="too_deep") from None
 
     def _offload(self, call: Call, work: Callable[[], R]) -> Awaitable[R]:
-        return self.threads.run(work, call.tenant.name if call.tenant else "", call.path.get("id", ""), call.gone)
+        return self.threads.run(work, call.tenant, call.path.get("id", ""), call.gone)
 
     def _argument(self, name: str, call: Call, query: Encoding) -> Any:
         match name:
             case "session":
-                assert call.tenant is not None
-                return call.tenant[call.path["id"]]
+                return self.service.tenants[call.tenant][call.path["id"]]
+            case "tenant":
+                return self.service.tenants[call.tenant]
+            case "origin":
+                return f"{call.scheme}://{call.headers.get(b'host', b'localhost').decode('latin-1')}"
+            case "ask":
+                return functools.partial(self._asked, call)
             case "body":
                 assert call.endpoint.body is not None
                 return body if isinstance(body := call.body(), File) else read(call.endpoint.body, body)
@@ -97,7 +111,14 @@ class Dispatcher:
                 return call.terms()
             case "offload":
                 return lambda work: self._offload(call, work)
-        return {"tenant": call.tenant, "query": query, "metrics": self.metrics, **call.path}[name]
+        servers = {"tenants": self.service.tenants, "settings": self.settings, "metrics": self.metrics}
+        return {**servers, "tenant_name": call.tenant, "query": query, **call.path}[name]
+
+    async def _asked(self, call: Call, handler: Callable[..., object], /, **query: object) -> object:
+        if self.service.is_draining.is_set():
+            return None
+        other = call._replace(endpoint=BY_NAME[handler.__name__], query={key: str(x) for key, x in query.items()})
+        return await self.answer(other, lambda reply, _: reply)
 
 
 def methods_of(path: str) -> list[str]:

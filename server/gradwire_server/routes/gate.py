@@ -10,18 +10,15 @@ from urllib.parse import urlsplit
 
 from gradwire_engine.core.errors import quote
 from gradwire_server.protocol.problems import AccessError, ForeignError
-from gradwire_server.sessions.service import Service
-from gradwire_server.sessions.tenant import Tenant
-from gradwire_server.settings import KEYLESS_TENANT, is_loopback
+from gradwire_server.settings import KEYLESS_TENANT, Settings, is_loopback
 
 Headers = Mapping[bytes, bytes]
 
 
 class Gate:
-    def __init__(self, service: Service) -> None:
-        self._settings, self._tenants = service.settings, service.tenants
-        keys = service.settings.tenants_by_key
-        self._digests = [(_digest(key.encode()), service.tenants[name]) for key, name in keys.items()]
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._digests = [(_digest(key.encode()), name) for key, name in settings.tenants_by_key.items()]
         self._is_own_host = functools.lru_cache(maxsize=16)(self._is_own)
 
     def check_site(self, headers: Headers) -> None:
@@ -36,9 +33,9 @@ class Gate:
             if {origin, "*"}.isdisjoint((f"http://{host}", f"https://{host}", *self._settings.cors_origins)):
                 raise ForeignError(f"this server has no keys, and {quote(origin)} is not among GRADWIRE_CORS_ORIGINS")
 
-    def tenant(self, headers: Headers) -> Tenant:
+    def tenant(self, headers: Headers) -> str:
         if not self._digests:
-            return self._tenants[KEYLESS_TENANT]
+            return KEYLESS_TENANT
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise AccessError("this server needs a key; send the header 'Authorization: Bearer KEY'")

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
@@ -10,20 +10,30 @@ from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from gradwire_engine.core.errors import BusyError
-from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, encode_json, in_pieces, is_msgpack, msgpack_pieces
+from gradwire_server.protocol.codecs import (
+    JSON,
+    MSGPACK,
+    Bytes,
+    File,
+    encode_json,
+    in_pieces,
+    is_msgpack,
+    msgpack_pieces,
+)
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 from gradwire_server.routes.bodies import Body
-from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher, methods_of, no_route
+from gradwire_server.routes.dispatch import Call, Dispatcher, methods_of, no_route
 from gradwire_server.routes.gate import Gate
-from gradwire_server.routes.table import Endpoint, Events, File, Text
+from gradwire_server.routes.table import Endpoint, Events, Text
 from gradwire_server.routes.visits import Visit
-from gradwire_server.settings import Settings
+
+_INERT = {"Content-Security-Policy": "default-src 'none'"}  # for a browser that opens a drawing by itself
 
 
 class Responder:
-    def __init__(self, endpoint: Endpoint, gate: Gate, dispatcher: Dispatcher, settings: Settings) -> None:
-        self._endpoint, self._gate, self._dispatcher, self._settings = endpoint, gate, dispatcher, settings
+    def __init__(self, endpoint: Endpoint, gate: Gate, dispatcher: Dispatcher) -> None:
+        self._endpoint, self._gate, self._dispatcher = endpoint, gate, dispatcher
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = Visit.of(scope)
@@ -39,15 +49,16 @@ class Responder:
     async def _response(self, scope: Scope, receive: Receive, visit: Visit) -> Response:
         endpoint, headers, path = self._endpoint, visit.headers, scope["path_params"]
         visit.route = endpoint.name
-        tenant = None if endpoint.is_public else self._gate.tenant(headers)
-        visit.tenant, visit.session = tenant.name if tenant else None, path.get("id")
+        tenant = "" if endpoint.is_public else self._gate.tenant(headers)
+        visit.tenant, visit.session = tenant or None, path.get("id")
         query = dict(QueryParams(scope["query_string"])) if scope["query_string"] else {}
-        with Body(headers, self._settings) as body:
+        with Body(headers, self._dispatcher.settings) as body:
             if endpoint.body:
                 await body.receive(receive)
-            size = SMALL_BODY + 1 if body.is_packed else len(body.content)
-            message, gone = functools.partial(body.read, endpoint), functools.partial(_disconnection, receive)
-            call = Call(endpoint, path, query, tenant, headers, message, lambda: body.content, size, gone)
+            message, gone = functools.partial(body.read, endpoint), functools.partial(disconnection, receive)
+            call = Call(
+                endpoint, path, query, tenant, headers, message, lambda: body.content, body.size, gone, visit.scheme
+            )
             return await self._dispatcher.answer(call, functools.partial(self._encoded, headers.get(b"accept", b"")))
 
     def _encoded(self, accepted: bytes, reply: object, query: Encoding) -> Response:
@@ -55,7 +66,7 @@ class Responder:
         if reply is None:
             return Response(status_code=status)
         if isinstance(reply, Text):
-            return Response(reply.content, status, media_type=reply.media_type)
+            return Response(reply.content, status, _INERT, reply.media_type)
         if isinstance(reply, File):
             return _in_pieces(in_pieces(reply.content), status, reply.media_type)
         if isinstance(reply, Events):
@@ -68,7 +79,7 @@ class Responder:
         return Response(encode_json(reply, packed=query.tensors == "packed"), status, media_type=JSON)
 
 
-async def _disconnection(receive: Receive) -> None:
+async def disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
@@ -91,8 +102,10 @@ async def unrouted(request: Request, _: Exception) -> Response:
     return response
 
 
-def refusal(problem: Problem) -> Response:
+def refusal(problem: Problem, more: Mapping[str, object] = {}) -> Response:
     headers = {"Retry-After": str(problem.retry_after)} if problem.retry_after else {}
     if problem.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return Response(encode_json(problem), problem.status, headers, PROBLEM_JSON)
+    return Response(
+        encode_json({**problem.model_dump(exclude_none=True), **more}), problem.status, headers, PROBLEM_JSON
+    )

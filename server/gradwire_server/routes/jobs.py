@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from gradwire_engine.core.errors import BusyError
+from gradwire_engine.core.errors import BusyError, GradwireError
 from gradwire_server.protocol import messages as m
+from gradwire_server.routes.dispatch import Ask
 from gradwire_server.routes.offloading import Offload
 from gradwire_server.routes.table import SESSION, Events, endpoint
 from gradwire_server.sessions.jobs import Job
@@ -36,23 +37,38 @@ async def start_job(session: Session, terms: Terms, body: m.NewJob, query: m.Wai
     return await _waited(await offload(started), query.wait)
 
 
+@endpoint("GET", f"{SESSION}/jobs")
+def list_jobs(session: Session) -> m.JobList:
+    """The running job, and those that have ended and are kept."""
+    return m.JobList(jobs=[m.JobSummary.read(dict(info)) for info in session.keeper.jobs()])
+
+
 @endpoint("GET", JOB)
 async def read_job(session: Session, job: str, query: m.Waiting, offload: Offload) -> m.JobInfo:
     """A job's progress, or its result."""
-    return await _waited(await offload(lambda: session.keeper.job(job)), query.wait)
+    return await _waited(session.keeper.running(job) or await offload(lambda: session.keeper.job(job)), query.wait)
+
+
+@endpoint("GET", f"{JOB}/history")
+def read_history(session: Session, job: str) -> m.JobHistory:
+    """A training job's curves so far."""
+    found = session.keeper.job(job)
+    return session.keeper.read(lambda _: found.history())
 
 
 @endpoint("GET", f"{JOB}/events")
-async def follow_job(session: Session, job: str, offload: Offload) -> Events:
+async def follow_job(ask: Ask) -> Events:
     """The job as server-sent events: `progress` five times a second, and at last one named for its status."""
-    found = await offload(lambda: session.keeper.job(job))
+    first = await ask(read_job)
 
     async def stream() -> AsyncIterator[tuple[str, m.JobInfo]]:
-        while not found.is_over:
-            yield "progress", found.info
-            await _waited(found, 0.2)
-        if (info := found.info).status != "running":  # else the server is stopping, and the job will go on later
-            yield info.status, info
+        info = first
+        with suppress(GradwireError):  # the reply has begun, so a caller learns of that by asking again
+            while info and info.status == "running":
+                yield "progress", info
+                info = await ask(read_job, wait=0.2)
+            if info:
+                yield info.status, info
 
     return Events(stream())
 

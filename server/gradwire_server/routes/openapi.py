@@ -8,10 +8,10 @@ from importlib.metadata import version
 
 from pydantic import BaseModel
 
-from gradwire_server.protocol.codecs import JSON, MSGPACK
+from gradwire_server.protocol.codecs import JSON, MSGPACK, File
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 from gradwire_server.routes.schemas import Schema, node_schemas, reference, schema_of, tensor_schemas
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, File, Text
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
 
 _TERMS = [
     {"name": name, "in": "header", "description": meaning, "schema": {"type": "string"}}

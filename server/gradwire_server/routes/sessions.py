@@ -6,13 +6,16 @@ from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.snapshot import forked
 from gradwire_server.protocol import messages as m
-from gradwire_server.protocol.codecs import SAFETENSORS
-from gradwire_server.routes.table import SESSION, File, Text, endpoint
+from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, TSV, File
+from gradwire_server.protocol.drawing import SVG, svg_of
+from gradwire_server.routes.table import SESSION, Text, endpoint
 from gradwire_server.sessions import changes
 from gradwire_server.sessions.checkpoints import checkpoint_of, model_from
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.sessions.terms import Terms
+from gradwire_server.sessions.uploads import tensors_in
+from gradwire_server.settings import Settings
 
 
 @endpoint("POST", "/v1/sessions", 201, files=[SAFETENSORS])
@@ -68,21 +71,38 @@ def add_nodes(session: Session, terms: Terms, body: m.NewNodes) -> m.SessionInfo
 
 @endpoint("GET", f"{SESSION}/graph")
 def export_graph(session: Session, query: m.GraphFormat) -> m.SeededGraph | Text:
-    """The graph as it was declared: in JSON that opens another session, in DOT, or as text."""
-    if query.format == "dot":
-        return Text(as_dot(session.graph()), "text/vnd.graphviz")
-    return Text(as_text(session.graph()), "text/plain") if query.format == "text" else session.document()
+    """The graph as it was declared: in JSON that opens another session, in DOT, drawn in SVG, or as text."""
+    match query.format:
+        case "dot":
+            return Text(as_dot(session.graph()), "text/vnd.graphviz")
+        case "svg":
+            return Text(svg_of(as_dot(session.graph())), SVG)
+        case "text":
+            return Text(as_text(session.graph()), "text/plain")
+    return session.document()
 
 
 @endpoint("GET", f"{SESSION}/tensors")
 def read_tensors(session: Session, query: m.Selection) -> m.Resident:
     """Read resident tensors."""
-    return session.tensors(None if query.names is None else [name for name in query.names.split(",") if name])
+    return session.tensors(query.listed)
 
 
-@endpoint("PATCH", f"{SESSION}/tensors")
-def assign_tensors(session: Session, terms: Terms, body: m.Assignment) -> m.Changed:
-    """Give inputs and parameters values that stay in the session."""
+@endpoint("GET", f"{SESSION}/summaries")
+def summarise_tensors(session: Session, query: m.Selection) -> m.Summaries:
+    """The range, mean and histogram of resident tensors."""
+    return session.summaries(query.listed)
+
+
+@endpoint("PATCH", f"{SESSION}/tensors", files=[CSV, TSV, NPZ, SAFETENSORS])
+def assign_tensors(
+    session: Session, terms: Terms, body: m.Assignment | File, query: m.Upload, settings: Settings
+) -> m.Changed:
+    """Give inputs and parameters values that stay in the session, from a message or from a file."""
+    if isinstance(body, File):
+        body = m.Assignment(tensors=tensors_in(body, query, session.describe().nodes, settings.max_body))
+    elif query.names or query.decimal:
+        raise GraphError("names and decimal are for a file; send its type as the Content-Type, such as text/csv")
     return session.change(terms, changes.assign, body)
 
 

@@ -1,7 +1,8 @@
 """The table of endpoints, from which both the application and its OpenAPI document are made.
 
-A handler's parameters say what it needs: the caller's `tenant`, the `session`, the `terms` of a change, a `body`, a
-`query`, a name in its path, the `metrics`, or, if it is a coroutine, `offload` for what may block.
+A handler's parameters say what it needs: the caller's `tenant` or `tenant_name`, all `tenants`, the `session`, the
+`terms` of a change, a `body`, a `query`, a name in its path, the server's `origin`, `settings` or `metrics`; and, if
+it is a coroutine, `offload` for what may block, or `ask` for another endpoint's reply.
 """
 
 import functools
@@ -14,7 +15,6 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
-from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.messages import Encoding
 
 H = TypeVar("H", bound=Callable[..., object])
@@ -27,14 +27,6 @@ class Text:
     """A reply that is not a message."""
 
     content: str
-    media_type: str
-
-
-@dataclass(frozen=True)
-class File:
-    """A body or a reply that is not a message, and travels only over HTTP."""
-
-    content: Bytes
     media_type: str
 
 
@@ -78,11 +70,20 @@ def _members(hint: Any) -> tuple[Any, ...]:
 
 
 ENDPOINTS: list[Endpoint] = []
+BY_NAME: dict[str, Endpoint] = {}
+"""The inner ones too."""
 
 
 def endpoint(method: str, path: str, status: int = 200, **traits: Any) -> Callable[[H], H]:
     def register(handler: H) -> H:
-        ENDPOINTS.append(Endpoint(method, path, handler, status, **traits))
+        BY_NAME[handler.__name__] = made = Endpoint(method, path, handler, status, **traits)
+        if method:
+            ENDPOINTS.append(made)
         return handler
 
     return register
+
+
+def inner(**traits: Any) -> Callable[[H], H]:
+    """An endpoint with no route, which the server itself calls."""
+    return endpoint("", "/", **traits)

@@ -26,6 +26,7 @@ class Visit:
         offered = self.headers.get(b"x-request-id", b"")
         self.id = offered if _USABLE_ID.fullmatch(offered) else new_id().encode()
         self.tenant: str | None = None
+        self.scheme = "https" if scope["scheme"] in ("https", "wss") else "http"
         self.begin()
 
     @staticmethod

@@ -13,6 +13,7 @@ from gradwire_engine.core.validation import Record
 from gradwire_engine.model import snapshot
 from gradwire_engine.model.model import Model
 from gradwire_engine.runtime.team import Team
+from gradwire_server.files.archives import safetensors_arrays
 from gradwire_server.protocol.codecs import JSON, Bytes, decode, encode_json
 from gradwire_server.protocol.problems import UnreadableError
 
@@ -47,12 +48,7 @@ def checkpoint_of(model: Model) -> bytes:
 
 
 def model_from(content: Bytes, team: Team) -> Model:
-    try:
-        arrays = safetensors.numpy.load(bytes(content))
-    except safetensors.SafetensorError as error:
-        raise UnreadableError(f"the body is not a whole safetensors file: {error}") from None
-    except (KeyError, TypeError, ValueError) as error:
-        raise UnreadableError(f"the file holds a tensor of a type or a shape that no session has: {error}") from None
+    arrays = safetensors_arrays(content)
     # The library, which has checked the header, gives the metadata only of a file on disk.
     header = orjson.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     if (text := (header.get("__metadata__") or {}).get(_KEY)) is None:

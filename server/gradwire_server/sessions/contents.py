@@ -64,6 +64,9 @@ class Contents:
             raise NotFoundError(f"there is no job {quote(job)}; {kept}", code="unknown_job")
         return JobInfo.read(decode_arrays(encoded.data))
 
+    def ended_jobs(self) -> list[JobInfo]:
+        return [self.ended_job(job) for job in reversed(self._ended)]
+
     def ready_to_save(self) -> AbstractContextManager[None]:
         """A caller in a hurry goes on only if saving within the block is sure to be quick."""
         if not (self.shelf and current_allowance().hurried):

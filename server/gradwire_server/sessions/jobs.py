@@ -11,8 +11,9 @@ from gradwire_engine.core.allowance import Allowance, current_allowance
 from gradwire_engine.core.errors import GradwireError, LimitError
 from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Bookmark, Solver
+from gradwire_engine.solvers.settings import TrainResult
 from gradwire_engine.solvers.train import Training
-from gradwire_server.protocol.messages import JobInfo, JobRequest
+from gradwire_server.protocol.messages import JobHistory, JobInfo, JobRequest
 from gradwire_server.protocol.problems import INTERNAL, Problem
 
 logger = logging.getLogger("gradwire")
@@ -67,6 +68,15 @@ class Job:
     def is_over(self) -> bool:
         """Whether it has ended, or has been suspended."""
         return self._over.is_set()
+
+    def history(self) -> JobHistory:
+        """Within a turn to read."""
+        if run := self._run:
+            history, validation = run[0].curves()
+            return JobHistory.read({"history": history, "validation": validation})
+        result = self._info.result
+        is_training = isinstance(result, TrainResult)
+        return JobHistory.read(dict(result) if result and is_training else {"history": [], "validation": []})
 
     def start(self, solver: Solver, host: Host) -> None:
         self._run = solver, host

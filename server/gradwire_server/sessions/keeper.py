@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gradwire_engine.core.allowance import Allowance, Limits, take_time
 from gradwire_engine.core.errors import BusyError, GradwireError, quote
@@ -64,14 +64,14 @@ class Keeper:
             finally:
                 self.used = time.monotonic()
 
-    def change(self, terms: Terms, call: Callable[[Model, int], R]) -> R:
-        """`call` gets the new version. If it raises a refusal, it has changed nothing."""
+    def change(self, terms: Terms, call: Callable[[Model, int], R], **listed: Any) -> R:
+        """`call` gets the new version. If it raises a refusal, it has changed nothing. `listed` amends the listing."""
         self._refuse_during_job(terms)
         with self._turns.changing:
             contents = self._ready_to_change(terms)
             with contents.ready_to_save():
                 reply = call(contents.model, self.version + 1)
-                self._commit(contents, terms, reply, job=None)
+                self._commit(contents, terms, reply, job=None, **listed)
             return reply
 
     def start_job(self, terms: Terms, request: JobRequest) -> Job:
@@ -84,20 +84,27 @@ class Keeper:
                 progress, version = solver.progress(), self.version + 1
                 info = JobInfo(id=job, kind=request.kind, status="running", progress=progress, version=version)
                 contents.note_running(request=request, info=info)
-                self._commit(contents, terms, info, job)
+                self._commit(contents, terms, info, job=job)
             except BaseException:
                 self._grounds.jobs.discard(job)
                 raise
             return self._run(info, solver)
 
+    def running(self, job_id: str) -> Job | None:
+        return job if (job := self._job) and job.id == job_id else None
+
     def job(self, job_id: str) -> Job:
-        if (job := self._job) and job.id == job_id:
+        if job := self.running(job_id):
             return job
         with self._turns.reading:
             contents = self._contents()
-            if (job := self._job) and job.id == job_id:
-                return job
-            return Job(contents.ended_job(job_id))
+            return self.running(job_id) or Job(contents.ended_job(job_id))
+
+    def jobs(self) -> list[JobInfo]:
+        """The latest first."""
+        with self._turns.reading:
+            ended = self._contents().ended_jobs()
+            return [self._job.info, *ended] if self._job else ended
 
     # Coming and going
 
@@ -195,11 +202,12 @@ class Keeper:
         terms.check(self.version)
         return contents
 
-    def _commit(self, contents: Contents, terms: Terms, reply: object, job: str | None) -> None:
-        tenant, session, version, _, dtype, ttl, _ = self.listing
+    def _commit(self, contents: Contents, terms: Terms, reply: object, **listed: Any) -> None:
         self.used = time.monotonic()
         contents.include(contents.receipts.add(terms, reply))
-        self.residence.commit(Listing(tenant, session, version + 1, contents.model.descent.steps, dtype, ttl, job))
+        self.residence.commit(
+            self.listing._replace(version=self.version + 1, steps=contents.model.descent.steps, **listed)
+        )
 
     def _contents(self) -> Contents:
         return self.residence.contents or self._loaded()

@@ -30,13 +30,13 @@ _ROUNDS_A_TRIM = 10
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self._is_draining = settings, threading.Event()
+        self.settings, self.is_draining = settings, threading.Event()
         BUDGET.total = settings.max_memory or BUDGET.total
         self.store = Store(Folder(settings.data, sync=settings.sync)) if settings.data else None
         team, stored = Team(settings.threads), self.store.listings if self.store else []
         self.tenants = {
             name: Tenant(
-                Grounds(name, settings, team, self.store, self._is_draining),
+                Grounds(name, settings, team, self.store, self.is_draining),
                 [listing for listing in stored if listing.tenant == name],
             )
             for name in set(settings.tenants_by_key.values()) or [KEYLESS_TENANT]
@@ -56,7 +56,7 @@ class Service:
 
     def drain(self) -> None:
         """Suspend every job, now and from now on, so that callers who wait for one get their replies."""
-        self._is_draining.set()
+        self.is_draining.set()
         for _, session in self.sessions():
             session.keeper.stop_job(to_resume=True)
 
@@ -73,7 +73,7 @@ class Service:
     def _resume(self) -> None:
         """Loading a session starts its unfinished job."""
         for _, session in self.sessions():
-            if session.keeper.listing.job and not self._is_draining.is_set():
+            if session.keeper.listing.job and not self.is_draining.is_set():
                 try:
                     with Allowance(self.settings.limits):
                         session.keeper.load()
@@ -82,7 +82,7 @@ class Service:
 
     def _tend(self) -> None:
         for count in itertools.count(1):
-            if self._is_draining.wait(_ROUND_SECONDS):
+            if self.is_draining.wait(_ROUND_SECONDS):
                 return
             try:
                 self._tend_all()

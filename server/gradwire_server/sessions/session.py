@@ -4,17 +4,35 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.leaves import Input
 from gradwire_engine.core.sizes import reported
+from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.export import op_of
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Context, Model
 from gradwire_server.protocol import messages as m
 from gradwire_server.sessions.keeper import Keeper
+from gradwire_server.sessions.publishing import published_by
+from gradwire_server.sessions.summaries import summary_of
 from gradwire_server.sessions.tapes import Tapes
 from gradwire_server.sessions.terms import Terms
+from gradwire_server.store.schema import Listing
 
 Q = TypeVar("Q")
 R = TypeVar("R")
+
+
+def summary_of_listing(listing: Listing, durable: bool) -> m.SessionSummary:
+    return m.SessionSummary.read(
+        listing._asdict() | {"durable": durable, "models": list(published_by(listing)) or None}
+    )
+
+
+def _node_info(tensor: Tensor, op: str) -> dict[str, object]:
+    info: dict[str, object] = {"op": op, "shape": reported(tensor.shape), "dtype": tensor.dtype}
+    if isinstance(leaf := tensor.node.op, Input):
+        info |= {"column": leaf.column, "categories": leaf.categories}
+    return info
 
 
 class Session:
@@ -28,7 +46,7 @@ class Session:
         return self.keeper.change(terms, lambda model, version: call(model, request, version))
 
     def summary(self) -> m.SessionSummary:
-        return m.SessionSummary.read(self.keeper.listing._asdict() | {"durable": self.keeper.is_durable})
+        return summary_of_listing(self.keeper.listing, self.keeper.is_durable)
 
     def describe(self) -> m.SessionInfo:
         return self.keeper.read(lambda model: self._info(model, self.keeper.version))
@@ -42,6 +60,9 @@ class Session:
 
     def tensors(self, names: Sequence[str] | None) -> m.Resident:
         return self.keeper.read(lambda model: m.Resident(tensors=model.read(names), version=self.keeper.version))
+
+    def summaries(self, names: Sequence[str] | None) -> m.Summaries:
+        return m.Summaries(summaries={name: summary_of(x) for name, x in self.tensors(names).tensors.items()})
 
     def accumulated(self) -> m.Accumulated:
         return self.keeper.read(lambda model: m.Accumulated(gradients=model.descent.accumulated))
@@ -73,10 +94,7 @@ class Session:
 
     def _info(self, model: Model, version: int) -> m.SessionInfo:
         graph = model.graph
-        nodes = {
-            name: {"op": op, "shape": reported(graph[name].shape), "dtype": graph[name].dtype}
-            for name, op in op_of(graph).items()
-        }
+        nodes = {name: _node_info(graph[name], op) for name, op in op_of(graph).items()}
         fields = {"version": version, "seed": model.seed, "nodes": nodes, "optimizer": model.descent.optimizer}
         return m.SessionInfo.read(dict(self.summary()) | fields)
 

@@ -4,8 +4,8 @@ import heapq
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from gradwire_engine.core.errors import quote
 from gradwire_engine.model.model import Model
@@ -14,6 +14,7 @@ from gradwire_server.protocol.problems import ConflictError, NotFoundError, Quot
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.ids import new_id
 from gradwire_server.sessions.keeper import Keeper
+from gradwire_server.sessions.publishing import Publisher
 from gradwire_server.sessions.receipts import Receipts
 from gradwire_server.sessions.residence import Residence
 from gradwire_server.sessions.session import Session
@@ -34,6 +35,7 @@ class Tenant:
         self._sessions = {listing.id: self._session(Residence(grounds, listing, durable=True)) for listing in stored}
         self._lock = threading.Lock()
         self._shelf, self._receipts = self._stored_receipts()
+        self.publisher = Publisher(self.listings)
 
     def __getitem__(self, session_id: str) -> Session:
         try:
@@ -45,6 +47,14 @@ class Tenant:
 
     def sessions(self) -> list[Session]:
         return list(self._sessions.values())
+
+    def listings(self) -> list[Listing]:
+        return [session.keeper.listing for session in self.sessions()]
+
+    @contextmanager
+    def at_hand(self, session_id: str) -> Iterator[Session]:
+        """A session for a change that concerns the tenant too."""
+        yield self[session_id]
 
     def page(self, after: str, limit: int) -> m.SessionPage:
         """Sessions in the order of their ids."""
@@ -58,7 +68,7 @@ class Tenant:
         with self._lock:
             self._check_new(terms, session_id)
         model, ttl = make(), options.ttl or self.grounds.settings.session_ttl
-        listing = Listing(self.name, session_id, 1, model.descent.steps, model.graph.dtype, ttl, None)
+        listing = Listing(self.name, session_id, 1, model.descent.steps, model.graph.dtype, ttl)
         session = self._session(Residence(self.grounds, listing, options.durable, model))
         reply = session.describe()
         with self._lock:
@@ -84,6 +94,8 @@ class Tenant:
                 store.flush()  # so that the log has room, even on a full disk
             self._commit(terms, None, session.keeper, session.keeper.residence.erase)
             del self._sessions[session.id]
+        if session.keeper.listing.models:
+            self.publisher.refresh()
         if store:
             store.shrink()
 

@@ -25,6 +25,15 @@ sessions = Table(
     Column("dtype", String, nullable=False),
     Column("ttl", Double),
     Column("job", String),
+    Column("models", String),
+    Column("owner", String),
+)
+
+owners = Table(
+    "owners",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("epoch", BigInteger, nullable=False),
 )
 
 pieces = Table(
@@ -49,8 +58,12 @@ class Listing(NamedTuple):
     steps: int
     dtype: FloatType
     ttl: float | None
-    job: str | None
+    job: str | None = None
     """The one that is running."""
+    models: str | None = None
+    """Those that it has published, as JSON."""
+    owner: str | None = None
+    """On a cluster, the host that alone may change it."""
 
 
 def checksum_of(name: str, number: int, label: bytes, data: bytes | memoryview) -> int:

@@ -1,4 +1,4 @@
-"""Sessions, and the pieces of their arrays."""
+"""Sessions, their owners, and the pieces of their arrays."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, String
@@ -17,7 +17,10 @@ def upgrade() -> None:
         Column("dtype", String, nullable=False),
         Column("ttl", Double),
         Column("job", String),
+        Column("models", String),
+        Column("owner", String),
     )
+    op.create_table("owners", Column("name", String, primary_key=True), Column("epoch", BigInteger, nullable=False))
     op.create_table(
         "pieces",
         Column("tenant", String, primary_key=True),

@@ -1,39 +1,20 @@
-"""The `gradwire` command."""
+"""`gradwire serve`."""
 
 import gc
 import sys
 import threading
-from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from pydantic import ValidationError
 
-from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.core.errors import GraphError
 from gradwire_server.settings import Settings
 
 _BLAS = "scipy.linalg.cython_blas"
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        typer.echo(version("gradwire"))
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Automatic differentiation as a network service."""
-
-
-@app.command()
 def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8000")] = None,
@@ -57,10 +38,8 @@ def serve(
         settings = Settings(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     except ValidationError as error:
         fault = error.errors()[0]
-        _fail(
-            "".join(f"GRADWIRE_{name}: ".upper() for name in fault["loc"][:1])
-            + fault["msg"].removeprefix("Value error, ")
-        )
+        place = "".join(f"GRADWIRE_{name}: ".upper() for name in fault["loc"][:1])
+        raise GraphError(place + fault["msg"].removeprefix("Value error, ")) from None
     gc.disable()  # what is loaded now lives for good, so the collector need never look at it
     # numba would load all of scipy.linalg, a tenth of the start, to see whether it has a BLAS that no kernel uses.
     sys.modules[_BLAS] = None  # type: ignore[assignment]
@@ -73,16 +52,4 @@ def serve(
     gc.freeze()
     gc.set_threshold(50_000)  # at the default, collections take a third of the time to compile
     gc.enable()
-    try:
-        serving.serve(settings)
-    except GradwireError as error:
-        _fail(error.detail)
-
-
-def _fail(reason: str) -> NoReturn:
-    typer.echo(f"gradwire: {reason}", err=True)
-    raise typer.Exit(2)
-
-
-def main() -> None:
-    app()
+    serving.serve(settings)

@@ -1,0 +1,1 @@
+"""A session's function inside other libraries: `adapters.scipy`, `adapters.torch` and `adapters.jax`."""

@@ -1,0 +1,73 @@
+"""Fills a graph's inputs from a table's columns."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, blaming, unknown
+from gradwire_server.files.labels import codes_of
+from gradwire_server.files.numbers import numbers_of
+from gradwire_server.files.tables import Table
+from gradwire_server.protocol.messages import NodeInfo
+
+
+class Columns:
+    """`names` are the inputs to fill, all of them. By default they are those that the table has columns for."""
+
+    def __init__(self, nodes: Mapping[str, NodeInfo], names: Sequence[str] | None = None) -> None:
+        inputs = {name: node for name, node in nodes.items() if node.op == "input"}
+        for name in sorted(set(names or ()) - inputs.keys()):
+            raise unknown("input", name, inputs)
+        if not inputs:
+            raise GraphError("the graph has no inputs for columns to fill")
+        self._inputs, self._are_named = {name: inputs[name] for name in names or inputs}, bool(names)
+        self._headers = {
+            name: [node.column] if isinstance(node.column, str) else node.column or [name]
+            for name, node in self._inputs.items()
+        }
+        self.headers = list(dict.fromkeys(header for headers in self._headers.values() for header in headers))
+
+    def filled(self, table: Table) -> dict[str, Array]:
+        places = table.places(self.headers)
+        found = {
+            name: [places[h] for h in headers]
+            for name, headers in self._headers.items()
+            if set(headers) <= places.keys()
+        }
+        for name in self._inputs:
+            if name not in found and self._is_due(name, found, table, places):
+                header = next(header for header in self._headers[name] if header not in places)
+                with blaming(name):
+                    raise table.no_column(
+                        header, " (to fill only some inputs, list them in names)" * bool(found and not self._are_named)
+                    )
+        numeric = [name for name in found if not self._inputs[name].categories]
+        arrays = {}
+        # Together, so that one column can show another's decimal mark; but a column may fill inputs of several types.
+        numbers = numbers_of(table, {place: self._inputs[name].dtype for name in numeric for place in found[name]})
+        for name, own in found.items():
+            node = self._inputs[name]
+            if node.categories:
+                columns = [codes_of(table, place, node.categories) for place in own]
+            elif all(numbers[place].dtype == node.dtype for place in own):
+                columns = [numbers[place] for place in own]
+            else:
+                columns = list(numbers_of(table, dict.fromkeys(own, node.dtype)).values())
+            arrays[name] = _shaped(columns, node)
+        return arrays
+
+    def _is_due(self, name: str, found: Mapping[str, object], table: Table, places: Mapping[str, int]) -> bool:
+        """An input that goes without beside a column that goes unused is likely to be misspelt."""
+        node = self._inputs[name]
+        if self._are_named or not found or not places.keys().isdisjoint(self._headers[name]):
+            return True
+        is_column = node.column is not None or node.shape[1:] in ([], [1])
+        is_sibling = any(node.shape[:1] == self._inputs[other].shape[:1] for other in found)
+        return is_column and is_sibling and sum(map(bool, table.headers)) > len(set(places.values()))
+
+
+def _shaped(columns: Sequence[Array], node: NodeInfo) -> Array:
+    if len(columns) > 1 or len(node.shape) == 2:
+        return np.stack(columns, axis=1)
+    return columns[0].reshape(()) if not node.shape and len(columns[0]) == 1 else columns[0]

@@ -1,0 +1,113 @@
+"""CSV, as people save it."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from gradwire_engine.core.allowance import current_allowance
+from gradwire_engine.core.errors import GraphError, quote, suggestion
+from gradwire_server.files.headers import places_of
+from gradwire_server.files.tables import Mark, Table, bad_table
+from gradwire_server.protocol.codecs import Bytes
+from gradwire_server.protocol.problems import UnreadableError
+
+_SEPARATORS = ",;\t| "  # in the order in which they win a tie
+_MOST_ROWS_ABOVE = 100
+_NO_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape")  # Python's own, and some are very slow
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average|median)\s*:?", re.IGNORECASE)
+
+
+class _Header(NamedTuple):
+    named: int
+    width: int
+    separator: str
+    rows_above: int
+
+
+def text_of(content: Bytes, charset: str | None) -> str:
+    try:
+        if codecs.lookup(charset := charset or "utf-8").name in _NO_CHARSETS:
+            raise LookupError
+        return str(content, charset).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        row = bytes(content[: error.start]).count(b"\n") + 1
+        remedy = "save it as CSV UTF-8, or state its charset, such as windows-1252 or utf-16"
+        raise UnreadableError(f"row {row} of the file is not {charset} text; {remedy}") from None
+    except (LookupError, ValueError):
+        raise UnreadableError(f"unknown charset {quote(charset)}") from None
+
+
+def csv_table(text: str, names: Sequence[str], decimal: Mark | None = None) -> Table:
+    """The header is the row that has most of `names`, under whichever separator. Only those columns are kept."""
+    header = _header(text, names)
+    # A lone column has no separator, so a comma in it belongs to a number.
+    reader = _reader(text, header.separator if header.width > 1 else "\x1f")
+    headers = [cell.strip() for cell in next(itertools.islice(reader, header.rows_above, None))]
+    kept: dict[int, list[str]] = {place: [] for places in places_of(names, headers).values() for place in places}
+    numbers, row = list[int](), list[str]()
+    for number, row in _rows(text, reader, headers, header.rows_above + 1):
+        numbers.append(number)
+        for place, cells in kept.items():
+            cells.append(row[place].strip() if place < len(row) else "")
+    if not numbers:
+        raise bad_table(f"there are no rows under the header in row {header.rows_above + 1}")
+    if len(numbers) > 1 and 0 not in kept and _SUMMARY.fullmatch(row[0].strip()):
+        raise bad_table(f"row {numbers[-1]}, {quote(row[0])}, seems to sum up the others; remove or rename it")
+    usual: Mark | None = None if reader.dialect.delimiter == ";" else "."
+    return Table(headers, kept.__getitem__, numbers.__getitem__, [decimal] if decimal else (".", ","), decimal or usual)
+
+
+def _reader(text: str, separator: str) -> Any:
+    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+
+
+def _header(text: str, names: Sequence[str]) -> _Header:
+    found, seen = [], list[str]()
+    top = "".join(itertools.islice(io.StringIO(text, newline=""), 10 * _MOST_ROWS_ABOVE))
+    for separator in _SEPARATORS:
+        with suppress(csv.Error):
+            for number, row in enumerate(itertools.islice(_reader(top, separator), _MOST_ROWS_ABOVE + 1)):
+                current_allowance().check()
+                if any(cell.strip() for cell in row[:1000] if not cell[:1].isdigit()) or len(row) > 1000:
+                    found.append(_Header(len(places_of(names, row)), len(row), separator, number))
+                    seen = row if len(row) > len(seen) and separator != " " else seen
+    # A title may repeat the header's words, so spaces are separators only if nothing else names as much.
+    best = max(found, key=lambda header: (header.named, header.separator != " ", header.width), default=None)
+    if best is None or not best.named:
+        wanted = ", ".join(map(quote, names[:8]))
+        hint = suggestion(names[0], (cell.strip() for cell in seen))
+        raise GraphError(f"no row of the file names a column of {wanted}{hint}", code="unknown_column")
+    return best
+
+
+def _rows(text: str, lenient: Any, headers: Sequence[str], above: int) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not empty, numbered as a spreadsheet shows them."""
+    lines = itertools.islice(io.StringIO(text, newline=""), lenient.line_num, None)
+    width = max(place for place, header in enumerate(headers) if header) + 1
+    number, allowance, is_spaced = above, current_allowance(), lenient.dialect.delimiter == " "
+    try:
+        for number, row in enumerate(csv.reader(lines, lenient.dialect, strict=True), above + 1):
+            if number % 4096 == 0:
+                allowance.check()
+            if not "".join(row).strip():
+                continue
+            if len(row) > width and any(
+                _is_stray(cell, place < len(headers)) for place, cell in enumerate(row[width:], width)
+            ):
+                cause = "; a number with a comma in it needs quotes" * (lenient.dialect.delimiter == ",")
+                raise bad_table(f"row {number} has {len(row)} cells, and the header names {width}{cause}")
+            if is_spaced and not all(row[width - 1 : width] or [""]):
+                raise bad_table(f"row {number} has fewer cells than the header's {width}, and spaces cannot show which")
+            yield number, row
+    except csv.Error as error:
+        raise bad_table(f"row {number + 1} has a stray or unclosed quote, or is not CSV: {error}") from None
+
+
+def _is_stray(cell: str, is_under_header: bool) -> bool:
+    """A remark beside the table is harmless, but a number there shows that a cell was split."""
+    return bool(cell.strip()) and not (is_under_header and cell.strip()[0].isalpha())

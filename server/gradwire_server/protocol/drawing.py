@@ -1,0 +1,22 @@
+"""A graph's DOT as SVG, laid out by Graphviz."""
+
+import sys
+
+from gradwire_engine.core.errors import LimitError
+from gradwire_server.protocol.apart import run_apart
+
+SVG = "image/svg+xml"
+
+_MOST_LINES = 2500  # nodes and edges; past this, a layout takes minutes, and no one could read it
+
+
+def svg_of(dot: str) -> str:
+    if dot.count("\n") > _MOST_LINES or (drawn := run_apart(__name__, dot.encode())) is None:
+        raise LimitError(f"the graph is too large to draw; the limit is {_MOST_LINES:,} nodes and edges")
+    return drawn[drawn.index(b"<svg") :].decode()
+
+
+if __name__ == "__main__":
+    import pygraphviz
+
+    sys.stdout.buffer.write(pygraphviz.AGraph(string=sys.stdin.buffer.read().decode()).draw(format="svg", prog="dot"))

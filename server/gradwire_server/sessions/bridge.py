@@ -1,0 +1,138 @@
+"""UM-Bridge's questions to a model, in which tensors are flat vectors and nodes are numbers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from gradwire_engine.core.arrays import parse_array
+from gradwire_engine.core.dtypes import FLOATS, Array
+from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.leaves import Constant
+from gradwire_engine.core.memory import zeros
+from gradwire_engine.core.sizes import UNKNOWN, show, whole
+from gradwire_engine.core.validation import Record
+from gradwire_engine.model.binding import read_leaves
+from gradwire_engine.model.model import Context, Model
+
+Verb: TypeAlias = Literal[
+    "ModelInfo", "InputSizes", "OutputSizes", "Evaluate", "Gradient", "ApplyJacobian", "ApplyHessian"
+]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+
+class Question(Record):
+    verb: Verb
+    inputs: list[str]
+    outputs: list[str]
+    message: dict[Any, Any]
+    """As the client sent it."""
+
+
+def input_shapes(model: Model, names: Sequence[str], configured: Mapping[str, Array]) -> Shapes:
+    """A named size is that of any value at hand which has it."""
+    values, shapes = {**model.tensors, **configured}, Shapes()
+    for name in names:
+        leaf = model.graph[name]
+        with blaming(name):
+            if name not in model.graph.leaves or isinstance(leaf.node.op, Constant) or name in shapes:
+                raise GraphError("a model's inputs are inputs or parameters, each once", code="not_assignable")
+            shape = values[name].shape if name in values else [_extent(model, values, size) for size in leaf.shape]
+            if None in shape:
+                raise GraphError(f"a model's sizes are fixed, and its shape is {show(leaf.shape)}; assign it a value")
+        shapes[name] = whole(shape)
+    return shapes
+
+
+def _extent(model: Model, values: Mapping[str, Array], size: int | str) -> Any:
+    if isinstance(size, int):
+        return size
+    pairs = (pair for name, x in values.items() for pair in zip(model.graph[name].shape, x.shape, strict=True))
+    return next((extent for known, extent in pairs if known == size != UNKNOWN), None)
+
+
+def answer(model: Model, question: Question) -> dict[str, Any]:
+    asked = _Asked(model, question)
+    match question.verb:
+        case "ModelInfo":
+            is_smooth = all(
+                any(model.graph[name].dtype in FLOATS for name in side) for side in (question.inputs, question.outputs)
+            )
+            return {
+                "support": {"Evaluate": True, **dict.fromkeys(("Gradient", "ApplyJacobian", "ApplyHessian"), is_smooth)}
+            }
+        case "InputSizes":
+            return {"inputSizes": [math.prod(shape) for shape in asked.shapes.values()]}
+        case "OutputSizes":
+            return {"outputSizes": [math.prod(asked.output_shape(name)) for name in question.outputs]}
+        case "Evaluate":
+            values = model.forward(question.outputs, asked.point())["values"]
+            return {"output": [_flat(values[name]) for name in question.outputs]}
+    return {"output": _flat(asked.derivative())}
+
+
+class _Asked:
+    def __init__(self, model: Model, question: Question) -> None:
+        self._model, self._question, self._message = model, question, question.message
+        config = config if isinstance(config := self._message.get("config"), dict) else {}  # R's empty one is a list
+        self._config = read_leaves(model.graph, {name: x for name, x in config.items() if name in model.graph.leaves})
+        self.shapes = input_shapes(model, question.inputs, self._config)
+
+    def output_shape(self, name: str) -> tuple[int, ...]:
+        if all(isinstance(size, int) for size in self._model.graph[name].shape):
+            return whole(self._model.graph[name].shape)
+        blank = {leaf: zeros(shape, self._model.graph[leaf].dtype) for leaf, shape in self.shapes.items()}
+        return tuple(self._model.forward([name], self._context(blank))["values"][name].shape)
+
+    def point(self) -> Context:
+        given, shapes = self._field("input"), self.shapes
+        # MATLAB writes a list of one as its element.
+        if not isinstance(given, list) or (len(shapes) == 1 < len(given) and not isinstance(given[0], list)):
+            given = [given]
+        if len(given) != len(shapes):
+            raise GraphError(f"input: expected {len(shapes)} vectors, for {', '.join(shapes)}, got {len(given)}")
+        pairs = enumerate(zip(shapes.items(), given, strict=True))
+        return self._context({name: _shaped(f"input {k} ({name})", x, shape) for k, ((name, shape), x) in pairs})
+
+    def derivative(self) -> Any:
+        model, verb, inputs = self._model, self._question.verb, self._question.inputs
+        of, point = self._chosen("outWrt", self._question.outputs), self.point()
+        wrt = self._chosen("inWrt1" if verb == "ApplyHessian" else "inWrt", inputs)
+        if verb == "ApplyJacobian":
+            return model.directional("jvp", of, {wrt: self._vector("vec", self.shapes[wrt])}, (), point)["tangent"][""]
+        weights = self._vector("sens", self.output_shape(of))
+        if verb == "Gradient":
+            return model.backward(of, [wrt], weights, (), point)["gradients"][wrt]
+        second = self._chosen("inWrt2", inputs)
+        tangents = {wrt: 0, second: self._vector("vec", self.shapes[second])}
+        return model.directional("hvp", of, tangents, (), point, weights)["products"][wrt]
+
+    def _context(self, inputs: Mapping[str, Array]) -> Context:
+        return self._model.context({**self._config, **inputs}, False, None)
+
+    def _field(self, field: str) -> Any:
+        if self._message.get(field) is None:
+            raise GraphError(f"the field {quote(field)} is missing")
+        return self._message[field]
+
+    def _vector(self, field: str, shape: tuple[int, ...]) -> Array:
+        return _shaped(field, self._field(field), shape)
+
+    def _chosen(self, field: str, names: Sequence[str]) -> str:
+        number = self._field(field)
+        if isinstance(number, bool) or number not in range(len(names)):
+            raise GraphError(f"{field}: expected 0 to {len(names) - 1}, got {quote(number)}")
+        return names[int(number)]
+
+
+def _shaped(what: str, vector: object, shape: tuple[int, ...]) -> Array:
+    array = parse_array(vector)
+    if array.ndim > 1 or array.size != math.prod(shape):
+        raise GraphError(f"{what}: expected a vector of {math.prod(shape)}, got shape {show(array.shape or (1,))}")
+    return array.reshape(shape)
+
+
+def _flat(tensor: Any) -> Array:
+    array = np.asarray(tensor).ravel()
+    return array.astype(np.uint8) if array.dtype == bool else array

@@ -1,0 +1,45 @@
+"""The tensors that a file holds for a session."""
+
+from collections.abc import Mapping
+
+from gradwire_engine.core.budget import Claim, in_units
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, LimitError, unknown
+from gradwire_server.files.archives import npz_arrays, safetensors_arrays
+from gradwire_server.files.columns import Columns
+from gradwire_server.files.delimited import csv_table, text_of
+from gradwire_server.protocol.codecs import NPZ, SAFETENSORS, File
+from gradwire_server.protocol.messages import NodeInfo, Upload
+
+_BYTES_A_CHARACTER = 24  # a cell of a few characters becomes a string and then a float
+
+
+def tensors_in(file: File, options: Upload, nodes: Mapping[str, NodeInfo], most_bytes: int) -> dict[str, Array]:
+    with Claim() as claim:
+
+        def admit(size: int) -> None:
+            if size > most_bytes:
+                raise LimitError(f"the file unpacks to {in_units(size)}, and the limit is {in_units(most_bytes)}")
+            claim.add(size)
+
+        if file.media_type in (NPZ, SAFETENSORS):
+            arrays = npz_arrays(file.content, admit) if file.media_type == NPZ else safetensors_arrays(file.content)
+            return _chosen(arrays, options.listed, nodes)
+        claim.add(_BYTES_A_CHARACTER * len(file.content))
+        columns = Columns(nodes, options.listed)
+        return columns.filled(csv_table(text_of(file.content, file.charset), columns.headers, options.decimal))
+
+
+def _chosen(arrays: dict[str, Array], names: list[str] | None, nodes: Mapping[str, NodeInfo]) -> dict[str, Array]:
+    for name in sorted(set(names or ()) - arrays.keys()):
+        raise unknown("array", name, arrays)
+    if not (names := names or [name for name in arrays if not _is_bookkeeping(name, nodes)]):
+        raise GraphError("the file holds no tensors")
+    return {name: arrays[name] for name in names}
+
+
+def _is_bookkeeping(name: str, nodes: Mapping[str, NodeInfo]) -> bool:
+    """What a checkpoint, or PyTorch's `state_dict`, has besides values to assign."""
+    if name in nodes:
+        return nodes[name].op == "constant"
+    return name.startswith("gradwire/") or name.endswith(".num_batches_tracked")

@@ -18,7 +18,9 @@ hidden = gw.gelu(gw.nn.Linear(512, name="second")(hidden)).named("h2")
 loss = gw.cross_entropy(gw.nn.Linear(3, name="logits")(hidden), arm).named("loss")
 
 with gw.connect() as client, sync_playwright() as playwright:
-    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-background-networking"])
+    browser = playwright.chromium.launch(
+        executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+    )
     page = browser.new_page(viewport={"width": 1280, "height": 850}, device_scale_factor=1.25)
     session = client.session(loss, id="spirals", dtype="float32")
     session.assign({point: np.column_stack([radii * np.cos(angles), radii * np.sin(angles)]), arm: arms})

@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from support.graphs import ROWS, formulas, node
+from support.graphs import CLIMB, COUNTER, ROWS, formulas, node
+from support.server import eventually
 
 COUNTER = [node("w", "parameter", value=0), *formulas(loss="-w")]
 
@@ -165,3 +166,14 @@ def test_events_follow_a_job_to_its_end(counter):
                     counter("DELETE", f"/jobs/{job['id']}")
     assert (names[:2], names[-1]) == (["progress"] * 2, "cancelled")
     assert last["result"]["steps"] == counter("GET")["steps"]
+
+
+def test_a_job_is_listed_with_its_curve_while_it_runs_and_afterwards(open_session):
+    session = open_session(COUNTER)
+    session("PUT", "/optimizer", **CLIMB)
+    first = session("POST", "/jobs?wait=60", kind="train", loss="loss", steps=3)
+    second = session("POST", "/jobs", kind="train", loss="loss", steps=10**12)["id"]
+    assert eventually(lambda: session("GET", f"/jobs/{second}/history")["history"])[0]["loss"] <= -3
+    listed = [(job["id"], job["status"]) for job in session("GET", "/jobs")["jobs"]]
+    assert listed == [(second, "running"), (first["id"], "done")]
+    assert session("GET", f"/jobs/{first['id']}/history")["history"] == first["result"]["history"]

@@ -193,3 +193,11 @@ def test_a_step_never_ruins_a_parameter(open_session, dtype, optimizer, gradient
     reply = session.send("POST", "/step", gradients={"w": gradient})
     assert reply.json().get("code") == ("non_finite" if moved is None else None)
     assert session("GET", "/tensors")["tensors"] == {"w": 1 if moved is None else moved}
+
+
+def test_summaries_leave_out_what_is_not_finite(open_session):
+    values = {"w": [1e308, -1e308, "NaN", 0], "same": [2, 2], "none": []}
+    summaries = open_session([node(name, "parameter", value=x) for name, x in values.items()])("GET", "/summaries")
+    w, same, none = (summaries["summaries"][name] for name in values)
+    assert (w["non_finite"], w["mean"], w["max"], w["histogram"][::12], w["histogram"][-1]) == (1, 0, 1e308, [1, 1], 1)
+    assert (same["std"], same["histogram"], none["histogram"]) == (0, [2], [])

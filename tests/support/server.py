@@ -19,11 +19,11 @@ COMMAND = str(Path(sys.executable).with_name("gradwire"))
 class Process:
     """It can be ended and started again, on the same port and folder."""
 
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, command=COMMAND, **settings):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.data, self.log = f"http://127.0.0.1:{port}", folder / "data", folder / "log"
-        self._command = [COMMAND, "serve", "--port", str(port), "--data", str(self.data)]
+        self._command = [command, "serve", "--port", str(port), "--data", str(self.data)]
         self._environment = os.environ | {f"GRADWIRE_{name.upper()}": str(value) for name, value in settings.items()}
 
     def __enter__(self):

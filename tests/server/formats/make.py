@@ -17,8 +17,9 @@ NODES = [
     node("ids", "input", shape=["batch"], dtype="int64", value=[0, 3, 3, 7]),
     node("table", "parameter", shape=[300, 8], init={"kind": "normal"}, sparse=True),
     node("fc", "Linear", "rows", out_features=2),
+    node("declared", "parameter", value=[[1, 2]] * 2000, sparse=True),
     node("gain", "parameter", value=[1, 2]),
-    *formulas(rows="embedding(ids, table)", loss="mean((fc * gain)^2)"),
+    *formulas(rows="embedding(ids, table)", loss="mean((fc * gain * declared[ids])^2)"),
 ]
 STEP = ["POST", "/v1/sessions/model/step", {"Idempotency-Key": "third"}, {"loss": "loss"}]
 
@@ -32,6 +33,7 @@ def fill(api):
     api(*STEP[:3], **STEP[3])
     model("POST", "/nodes", nodes=formulas(twice="2 * loss"))
     model("POST", "/backward", of="twice", accumulate=True)
+    model("PUT", "/models/published", inputs=["gain"], outputs=["twice"])
     routes = ["", "/graph", "/tensors?tensors=packed", "/gradients", f"/jobs/{job}"]
 
     nodes = [*COUNTER, node("x", "input", shape=["batch"], value=[0] * 4), *formulas(total="loss + mean(x)")]
@@ -39,7 +41,11 @@ def fill(api):
     settings = {"validation": {"fraction": 0.25, "every": 1000}, "early_stopping": {"patience": 5}}
     running("POST", "/jobs", kind="train", loss="total", steps=10**12, **settings)
     eventually(lambda: running("GET")["steps"] > 2000)
-    return [STEP, *(["GET", model.path + route, {}, {}] for route in routes)]
+    return [
+        STEP,
+        ["POST", "/InputSizes", {}, {"name": "published"}],
+        *(["GET", model.path + route, {}, {}] for route in routes),
+    ]
 
 
 if __name__ == "__main__":

@@ -1,0 +1,81 @@
+import json
+import subprocess
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from scipy import optimize
+
+from support.graphs import formulas, node
+from support.server import COMMAND
+
+X = np.arange(8.0)
+Y = np.array([5.1, 2.9, 1.9, 1.1, 0.7, 0.45, 0.2, 0.17])
+DECAY = ["y ~ a * exp(-b * x)", "--start", "a=1", "--start", "b=0.5"]
+
+
+@pytest.fixture
+def gradwire(tmp_path, url, monkeypatch):
+    monkeypatch.setenv("GRADWIRE_URL", url)
+    monkeypatch.chdir(tmp_path)
+    rows = [f"{x};{y};{0.1 + x / 100};{'AB'[int(x) % 2]}".replace(".", ",") for x, y in zip(X, Y, strict=True)]
+    (tmp_path / "data.csv").write_text("\n".join(["Run 7", "X (s);Y;Error of y;Arm", *rows]))
+
+    def run(*arguments, status=0):
+        done = subprocess.run([COMMAND, *arguments], capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        assert len(done.stderr.splitlines()) == (status > 1)
+        return json.loads(done.stdout) if "--json" in arguments else done.stdout or done.stderr
+
+    return run
+
+
+def test_a_fit_needs_no_server_and_follows_scipy(gradwire, monkeypatch):
+    monkeypatch.delenv("GRADWIRE_URL")
+    fit = gradwire("fit", "data.csv", *DECAY, "--sigma", "Error of y", "--json")
+    best, covariance = optimize.curve_fit(
+        lambda x, a, b: a * np.exp(-b * x), X, Y, sigma=0.1 + X / 100, absolute_sigma=True, ftol=1e-14
+    )
+    np.testing.assert_allclose(list(fit["parameters"].values()), best, 1e-6)
+    np.testing.assert_allclose(list(fit["standard_errors"].values()), np.sqrt(covariance.diagonal()), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("formula", "texts"),
+    [
+        ("y ~ a * exp(-b * x)", {"X (s)", "Y", "95% band", "residual"}),
+        ("y ~ a[arm] * exp(-b * `X (s)`)", {"X (s)", "A", "B"}),
+        ("log(y) ~ a - b * (x - std(x))", {"fitted value"}),
+    ],
+)
+def test_a_plot_names_what_it_shows(gradwire, tmp_path, formula, texts):
+    (tmp_path / "matplotlibrc").write_text("svg.fonttype: none")
+    assert "std. error" in gradwire("fit", "data.csv", formula, *DECAY[1:], "--plot", "fit.svg")
+    assert texts <= set(ElementTree.parse(tmp_path / "fit.svg").getroot().itertext())
+
+
+def test_slips_end_with_one_line_and_a_status(gradwire):
+    assert "none.csv: No such file" in gradwire("fit", "none.csv", *DECAY, status=2)
+    assert "'b' is neither a column nor a parameter" in gradwire("fit", "data.csv", *DECAY[:3], status=2)
+    problem = gradwire("fit", "data.csv", "arm ~ a * x", "--start", "a=1", "--json", status=2)["error"]
+    assert problem == {"code": "bad_table", "detail": "row 3, column 'Arm': 'A' is not a number"}
+    assert "no answer" in gradwire("sessions", "--url", "http://127.0.0.1:1", status=3)
+
+
+def test_a_graph_file_runs_on_a_data_file(gradwire, tmp_path):
+    nodes = [node("x", "input", shape=["n"]), node("k", "parameter", value=1), *formulas(total="k * sum(x)")]
+    (tmp_path / "graph.json").write_text(json.dumps(nodes))
+    assert gradwire("run", "graph.json", "--data", "data.csv") == "total = 28.\n"
+    result = gradwire("run", "graph.json", "--of", "total", "--input", "x=[1, 2]", "--input", "k=3", "--json")
+    assert result == {"values": {"total": 9}, "gradients": {"k": 3}}
+
+
+def test_sessions_are_saved_loaded_listed_and_deleted(gradwire, client):
+    client.session([node("w", "parameter", value=4)], id="original")
+    gradwire("save", "original", "w.safetensors")
+    assert gradwire("load", "w.safetensors", "--id", "copy") == "copy\n"
+    assert client.attach("copy").tensors()["w"] == 4
+    assert "did you mean 'copy'" in gradwire("delete", "original", "cpy", status=2)
+    assert {"original", "copy"} <= {line.split()[0] for line in gradwire("sessions").splitlines()}
+    gradwire("delete", "original", "copy")
+    assert not {"original", "copy"} & {summary["id"] for summary in gradwire("sessions", "--json")["sessions"]}

@@ -1,0 +1,80 @@
+"""The example for Node, and TypeScript's types from the OpenAPI document."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from gradwire_server.routes.table import ENDPOINTS
+from support.graphs import formulas, node
+from support.server import serving
+
+NODES = [
+    node("x", "input", shape=["batch"], value=[1, 2, 3, 4], column="X"),
+    node("w", "parameter", value=[1, 2]),
+    node("table", "parameter", shape=[3, 2], init={"kind": "normal", "std": 0.1}, sparse=True),
+    node("fc", "Linear", "w", out_features=2),
+    *formulas(r="w[0] * x + w[1] - x^2", loss="mean(r^2) + sum(table[1])", odd="w / 0"),
+]
+S = "/v1/sessions/s"
+DIRECTION = {"of": "loss", "tangents": {"w": [1, 0]}}
+CALLS = [
+    ("POST", "/v1/sessions", {"id": "s", "nodes": NODES}),
+    ("POST", "/v1/evaluate", {"nodes": NODES, "of": "loss"}),
+    ("POST", f"{S}/nodes", {"nodes": formulas(twice="2 * loss")}),
+    ("PATCH", f"{S}/tensors", {"tensors": {"w": [2, 1]}}),
+    ("POST", f"{S}/grow", {"rows": {"table": 4}}),
+    ("PUT", f"{S}/optimizer", {"kind": "adam", "schedule": {"kind": "exponential", "gamma": 0.9}}),
+    ("POST", f"{S}/forward", {"outputs": ["odd"], "keep": True}),
+    ("POST", f"{S}/forward?tensors=packed", {"outputs": ["r"]}),
+    ("POST", f"{S}/backward", {"of": "loss", "accumulate": True}),
+    ("GET", f"{S}/gradients", None),
+    ("DELETE", f"{S}/gradients", None),
+    ("POST", f"{S}/step", {"loss": "loss"}),
+    *(("POST", f"{S}/{route}", DIRECTION) for route in ("jvp", "hvp")),
+    *(("POST", f"{S}/{route}", {"of": "loss", "wrt": ["w"]}) for route in ("jacobian", "hessian", "check")),
+    ("POST", f"{S}/jobs?wait=60", {"kind": "minimize", "loss": "loss", "wrt": ["w"], "bounds": {"w": [0, None]}}),
+    ("POST", f"{S}/jobs?wait=60", {"kind": "least_squares", "residuals": "r", "predict": {"of": "r"}}),
+    ("POST", f"{S}/jobs?wait=60", {"kind": "train", "loss": "loss", "steps": 2, "validation": 0.5}),
+    *(("GET", f"{S}/jobs{rest}", None) for rest in ("", "/{job}", "/{job}/history")),
+    ("DELETE", f"{S}/jobs/{{job}}", None),
+    ("PUT", f"{S}/models/m", {"inputs": ["w"], "outputs": ["r"]}),
+    *(("GET", path, None) for path in ("/v1/sessions", S, f"{S}/graph", f"{S}/tensors", f"{S}/summaries")),
+    ("DELETE", f"{S}/models/m", None),
+    ("POST", f"{S}/fork", {}),
+    *(("GET", path, None) for path in ("/healthz", "/v1/ops")),
+    ("POST", f"{S}/forward", {"outputs": ["missing"]}),
+]
+
+
+def test_the_example_fits(url):
+    printed = subprocess.check_output(["node", Path(__file__).parents[2] / "examples/fit.mjs", url], text=True)
+    assert printed.splitlines() == ["slope by a at the start: -10.678", "a = 5.043 ± 0.076", "b = 0.510 ± 0.018"]
+
+
+def test_generated_types_compile_and_describe_real_requests_and_replies(tmp_path):
+    lines, job, unseen = ['import type { operations } from "./gradwire";'], None, {e.name: e for e in ENDPOINTS}
+    with serving() as api:
+        (tmp_path / "openapi.json").write_bytes(api.http.get("/openapi.json").content)
+        for number, (method, target, body) in enumerate(CALLS):
+            reply = api.http.request(method, target := target.format(job=job), json=body)
+            endpoint = next(e for e in ENDPOINTS if e.method == method and e.pattern.match(target.partition("?")[0]))
+            job = reply.json()["id"] if endpoint.name == "start_job" else job
+            unseen.pop(endpoint.name, None)
+            assert reply.is_success == (number < len(CALLS) - 1), reply.text
+            operation, status = f'operations["{endpoint.name}"]', reply.status_code if reply.is_success else '"default"'
+            kind = f'{operation}["responses"][{status}]["content"]["{reply.headers["content-type"]}"]'
+            lines.append(f"export const reply{number}: {kind} = {reply.text};")
+            if body is not None:
+                kind = f'{operation}["requestBody"]["content"]["application/json"]'
+                lines.append(f"export const request{number}: {kind} = {json.dumps(body)};")
+    assert unseen.keys() == {"delete_session", "follow_job", "read_checkpoint", "read_metrics"}  # none gives JSON
+    step = 'operations["step"]["responses"][200]["content"]["application/json"]'
+    lines += ["// @ts-expect-error", f'export const wrong: {step}["values"] = {{ loss: "high" }};']
+    (tmp_path / "replies.ts").write_text("\n".join(lines))
+    for command in (
+        "npm install --silent --prefix . openapi-typescript@7 typescript@5",
+        "npx openapi-typescript openapi.json --output gradwire.ts",
+        "npx tsc --strict --noEmit --target es2022 --moduleResolution bundler --module es2022 replies.ts",
+    ):
+        done = subprocess.run(command.split(), cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,194 @@
+import csv
+import io
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gradwire_engine.core.errors import GradwireError
+from gradwire_server.files.archives import npz_arrays, safetensors_arrays
+from gradwire_server.files.columns import Columns
+from gradwire_server.files.delimited import csv_table
+from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS
+from gradwire_server.protocol.messages import NodeInfo
+from support.graphs import node
+from support.server import refused, serving
+
+LINE = [node("dose", "input", shape=["n"]), node("response", "input", shape=["n"]), node("k", "parameter", value=1)]
+CLEAN = {"dose": [0.5, 1.5], "response": [1200, -3]}
+
+
+def filled(text, decimal=None, names=None, **inputs):
+    nodes = {
+        name: NodeInfo.read({"op": "input", "shape": ["n"], "dtype": "float64"} | fields)
+        for name, fields in (inputs or {"dose": {}, "response": {}}).items()
+    }
+    columns = Columns(nodes, names)
+    return {name: x.tolist() for name, x in columns.filled(csv_table(text, columns.headers, decimal)).items()}
+
+
+def upload(session, content, kind, query=""):
+    return session.http.patch(f"{session.path}/tensors{query}", content=content, headers={"Content-Type": kind})
+
+
+def held(session, names="dose,response"):
+    return session("GET", f"/tensors?names={names}")["tensors"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dose,response\n0.5,1200\n1.5,-3\n",
+        " DOSE , Response \r\n\r\n+.5, 1.2E+03\r\n,\r\n1.50,−3\r\n \r\n",
+        "dose,response\r0.5,1200\r1.5,-3",
+        "dose;response\n0,5;1200\n1,5;-3\n",
+        "sep=;\ndose;response\n0,5;1.200\n1,5;-3\n",
+        "dose;response\n0.5;1\u00a0200.0\n1.5;-3\n",
+        'dose,response\n0.5,"1,200"\n1.5,-3\n',
+        'dose,response\n"0,5",1200\n"1,5",-3\n',
+        "dose\tresponse\n0,5\t1'200\n1,5\t-3\n",
+        "dose | response\n0.5 | 1200\n1.5 | -3\n",
+        "dose response\n5.0e-01   1.2e+03\n 1.5  -3 \n",
+        "# dose,response\n0.5,1200\n1.5,-3\n",
+        'dose response study; 5" plates\nDose\n,,\n\nresponse,k,dose\n1200,7,0.5\n-3,7,1.5\n',
+        ',Dose (µM),Response [%],note\n0,0.5,1200,"a, b\nc"\n1,1.5,-3\n',
+        "dose,response,,\n0.5,1200,,outlier?\n1.5,-3,,\n",
+    ],
+)
+def test_a_file_as_people_save_it_is_the_clean_one(text):
+    assert filled(text) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("dose,response\n\n1,2\n3,oops\n", "row 4, column 'response': 'oops' is not a number"),
+        ("dose,response\n1,\n", "row 2, column 'response': the value is missing"),
+        ("dose,response\n1\n", "row 2, column 'response': the value is missing"),
+        ("dose,response\nNA,1\n", "row 2, column 'dose': the value is missing ('NA')"),
+        ("dose,response\nnan,1\n", "the value is missing"),
+        ("dose,response\n1_0,1\n", "'1_0' is not a number"),
+        ("dose,response\n5%,1\n", "'5%' is not a number"),
+        ("dose,response\n1e999,1\n", "'1e999' is not finite"),
+        ("dose;response\n1;1,200\n", "row 2, column 'response': '1,200' could be 1200 or 1.2"),
+        ("dose;response\n1;1.200\n", "'1.200' could be 1.2 or 1200"),
+        ("dose;response\n0,5;1\n1.5;2\n", "row 3, column 'dose': '1.5' has another decimal mark than '0,5' in row 2"),
+        ("dose,response\n0,5,1200\n", "row 2 has 3 cells, and the header names 2"),
+        ("dose,response,\n0,5,1200\n", "row 2 has 3 cells"),
+        ("note dose response\n1 2\n", "row 2 has fewer cells"),
+        ('dose,response,note\n1,2,"open\n3,4,x\n', "row 2 has a stray or unclosed quote"),
+        ("dose,dose,response\n1,2,3\n", "'dose' could be column 1 ('dose') or column 2 ('dose')"),
+        ("dose,respnse\n1,2\n", "did you mean 'respnse'"),
+        ("id,dose,response\na,1,2\nb,1,2\nMean,1,2\n", "row 4, 'Mean', seems to sum up"),
+        ("dose,response\n", "no rows"),
+        ("1,2\n3,4\n", "no row of the file names a column of 'dose', 'response'"),
+        ("", "no row of the file names"),
+    ],
+)
+def test_what_is_in_doubt_is_refused_with_its_place(text, words):
+    with pytest.raises(GradwireError) as refusal:
+        filled(text)
+    assert words in refusal.value.detail
+
+
+def test_options_settle_what_is_in_doubt():
+    assert filled("dose;response\n1;1,200\n", decimal=",")["response"] == [1.2]
+    assert filled("dose;response\n1;1,200\n", decimal=".")["response"] == [1200]
+    assert filled("dose,other\n1,2\n", names=["dose"]) == filled("dose\n1\n") == {"dose": [1]}
+    assert filled("dose\n0,5\n1,5\n") == {"dose": [0.5, 1.5]}
+
+
+def test_each_input_gets_its_own_column_and_type():
+    inputs = {
+        "t": {},
+        "T": {"dtype": "int64", "shape": ["n", 1]},
+        "both": {"column": ["T", "Ok?"], "shape": ["n", 2], "dtype": "float32"},
+        "arm": {"column": "study arm", "categories": ["placebo", "Drug", 10], "dtype": "int64"},
+    }
+    text = f"T,t,Study_Arm,ok?\n{2**60 + 1},1, DRUG,TRUE\n2,2,10.0,false\n"
+    assert filled(text, **inputs) == {"t": [1, 2], "T": [[2**60 + 1], [2]], "both": [[2**60, 1], [2, 0]], "arm": [1, 2]}
+    with pytest.raises(GradwireError, match=r"row 2, column 'T': '0\.5' is not a whole number"):
+        filled("T\n0.5\n", names=["T"], **inputs)
+    with pytest.raises(GradwireError, match=r"row 3, column 'study arm': 'drog' is not one .* did you mean 'Drug'"):
+        filled("study arm\n10\ndrog\n", names=["arm"], **inputs)
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.tuples(*[st.floats(allow_nan=False, allow_infinity=False)] * 2, st.text(max_size=4)), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(".,"),
+)
+def test_numbers_are_read_exactly_or_not_at_all(rows, separator, mark):
+    writer = csv.writer(file := io.StringIO(), delimiter=separator)
+    writer.writerow(["dose", "response", "note"])
+    writer.writerows([repr(a).replace(".", mark), repr(b).replace(".", mark), note] for a, b, note in rows)
+    expected = {"dose": [row[0] for row in rows], "response": [row[1] for row in rows]}
+    assert filled(file.getvalue(), mark) == expected
+    assert outcome(lambda: filled(file.getvalue())) in (expected, "bad_table")
+
+
+def outcome(read):
+    try:
+        return read()
+    except GradwireError as error:
+        return error.code
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from([*',;\t| \n\r"\0.-e19', "dose", "response", "\ndose,response\n", "200"])).map("".join))
+def test_any_text_is_read_or_refused(text):
+    result = outcome(lambda: filled(text))
+    assert result in ("bad_table", "unknown_column") or len({len(column) for column in result.values()}) == 1
+
+
+def test_text_is_decoded_as_stated(open_session):
+    session, text = open_session([node("dose", "input", shape=["n"], column="Dose (µM)")]), "Dose (µM)\n2\n"
+    for encoding, stated in (("utf-8-sig", ""), ("utf-8-sig", "UTF-8"), ("cp1252", '"windows-1252"'), ("utf-16",) * 2):
+        assert upload(session, text.encode(encoding), CSV + (stated and f"; charset={stated}")).is_success
+    assert held(session, "dose") == {"dose": [2]}
+    assert "row 1 of the file is not utf-8" in refused(upload(session, text.encode("cp1252"), CSV), 400)["detail"]
+    assert "unknown charset" in refused(upload(session, b"x", f"{CSV}; charset=rot13"), 400)["detail"]
+    assert "text/csv" in refused(upload(session, text, "application/x-www-form-urlencoded"), 400)["detail"]
+
+
+def npz(save=np.savez_compressed, **arrays):
+    save(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+def test_archives_of_any_layout(open_session):
+    session, matrix = open_session([*LINE, node("m", "input", shape=[2, 3])]), np.arange(6).reshape(3, 2).T
+    content = npz(dose=np.array([0.5, 1.5], ">f2"), response=np.array([1200, -3], "i2"), m=matrix, extra=1)
+    assert refused(upload(session, content, NPZ), 422)["node"] == "extra"
+    assert upload(session, content, NPZ, "?names=dose,response,m").is_success
+    assert held(session, "dose,response,m") == CLEAN | {"m": matrix.tolist()}
+    other = open_session([*LINE, node("m", "input", shape=[2, 3]), node("c", "constant", value=2)])
+    assert upload(other, session.checkpoint(), SAFETENSORS).is_success
+    assert upload(other, other.checkpoint(), SAFETENSORS).is_success
+    assert held(other) == CLEAN
+    halves = safetensors.numpy.save({"dose": np.array([0x3F00, 0x3FC0], "u2")}).replace(b'"U16"', b'"BF16"')
+    halves = (int.from_bytes(halves[:8], "little") + 1).to_bytes(8, "little") + halves[8:]
+    assert safetensors_arrays(halves)["dose"].tolist() == CLEAN["dose"]
+
+
+def test_an_archive_is_neither_unpickled_nor_unpacked_past_the_limit():
+    with serving(max_body=1 << 20) as api:
+        session = api.session(LINE)
+        assert "holds object" in refused(upload(session, npz(dose=np.array([{}])), NPZ), 400)["detail"]
+        assert "unpacks to" in refused(upload(session, npz(dose=np.zeros(10**6)), NPZ), 413)["detail"]
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive, archive.open("dose.npy", "w") as member:
+            np.lib.format.write_array_header_1_0(member, {"descr": "<f8", "fortran_order": False, "shape": (10**12,)})
+        assert "shorter than its shape" in refused(upload(session, file.getvalue(), NPZ), 400)["detail"]
+
+
+def test_a_damaged_archive_is_refused_or_read_whole(rng):
+    for save in (np.savez, np.savez_compressed):
+        content = npz(save, dose=np.arange(3.0))
+        for place in range(len(content)):
+            damaged = content[:place] + rng.bytes(1) + content[place + 1 :]
+            result = outcome(lambda: [x.tolist() for x in npz_arrays(damaged, lambda _: None).values()])  # noqa: B023
+            assert result in ("unreadable", [[0, 1, 2]], [])

@@ -9,7 +9,7 @@ serve: .venv/base
 test: .venv/dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# The tests that compare with PyTorch.
+# The tests that need other programs: PyTorch, JAX, Chromium, Node and git.
 test-peers: .venv/dev .venv/peers
 	$(BIN)/pytest tests/peers
 

@@ -1,8 +1,10 @@
 """The manual's examples run against a real server, and its Python passes `mypy --strict`.
 
 A page's Python blocks make one script. A `console` block is commands after `$ `, each followed by what it prints.
+Blocks marked `python3` need PyTorch or JAX, and run with the tests of the adapters.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -10,12 +12,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+from support.pages import PAGES, ROOT, blocks, check_python
+from support.server import COMMAND
 
 
 def pages_with(language):
@@ -26,17 +24,19 @@ def pages_with(language):
 
 @pages_with("python")
 def test_python_runs_and_prints_what_its_comments_say(page, url, tmp_path):
-    script = "\n".join(blocks(page, "python")).replace("http://localhost:8000", url)
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path)
-    assert printed.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)$", script, re.MULTILINE)
+    check_python(page, "python", url, tmp_path)
 
 
 @pages_with("console")
 def test_commands_print_what_is_shown(page, url, tmp_path):
+    environment = os.environ | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}", "GRADWIRE_URL": url}
     for block in blocks(page, "console"):
         for command, shown in re.findall(r"^\$ (.*(?:\n .*)*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
             command = command.replace("localhost:8000", url)
-            assert subprocess.check_output(command, shell=True, text=True, cwd=tmp_path).strip() == shown.strip()
+            assert (
+                subprocess.check_output(command, shell=True, text=True, cwd=tmp_path, env=environment).strip()
+                == shown.strip()
+            )
 
 
 def test_a_users_script_passes_strict_type_checking(tmp_path):

@@ -8,6 +8,7 @@ from gradwire.adapters.jax import function as jax_function
 from gradwire.adapters.torch import function as torch_function
 from gradwire_server.sessions.tapes import KEPT
 from support.graphs import formulas, node
+from support.pages import ROOT, check_python
 
 NODES = [
     node("x", "input", shape=["n", 3]),
@@ -69,3 +70,7 @@ def test_jax_s_checker_passes_under_jit_and_vmap(session, rng, is_wide):
         np.testing.assert_allclose(ours, theirs, 1e-12 if is_wide else 1e-5)
     finally:
         jax.config.update("jax_enable_x64", before)
+
+
+def test_the_manual_s_examples_run(url, tmp_path):
+    check_python(ROOT / "docs" / "adapters.md", "python3", url, tmp_path)

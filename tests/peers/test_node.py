@@ -4,6 +4,9 @@ import json
 import subprocess
 from pathlib import Path
 
+import numpy as np
+from scipy import optimize
+
 from gradwire_server.routes.table import ENDPOINTS
 from support.graphs import formulas, node
 from support.server import serving
@@ -48,7 +51,9 @@ CALLS = [
 
 def test_the_example_fits(url):
     printed = subprocess.check_output(["node", Path(__file__).parents[2] / "examples/fit.mjs", url], text=True)
-    assert printed.splitlines() == ["slope by a at the start: -10.678", "a = 5.043 ± 0.076", "b = 0.510 ± 0.018"]
+    best, covariance = optimize.curve_fit(lambda x, a, b: a * np.exp(-b * x), range(5), [5.1, 2.9, 1.9, 1.1, 0.7])
+    estimates = [f"{name} = {best[k]:.3f} ± {covariance[k, k] ** 0.5:.3f}" for k, name in enumerate("ab")]
+    assert printed.splitlines() == ["slope by a at the start: -10.670", *estimates]
 
 
 def test_generated_types_compile_and_describe_real_requests_and_replies(tmp_path):

@@ -60,7 +60,8 @@ def test_another_tenants_session_does_not_exist(guarded, calls):
     blue = calls(BLUE)
     for method, path in paths("model", job):
         if "model" in path:
-            assert refused(blue.send(method, path), 404)["code"] == "unknown_session"
+            body = {"inputs": ["w"], "outputs": ["loss"]} if method == "PUT" and "/models/" in path else {}
+            assert refused(blue.send(method, path, **body), 404)["code"] == "unknown_session"
     with channel(guarded.url, additional_headers={"Authorization": f"Bearer {BLUE}"}) as socket:
         socket.send(json.dumps({"method": "GET", "path": red.path, "headers": {"Authorization": f"Bearer {RED}"}}))
         assert json.loads(socket.recv())["status"] == 404

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from support.graphs import CLIMB, COUNTER, ROWS, formulas, node
+from support.graphs import CLIMB, ROWS, formulas, node
 from support.server import eventually
 
 COUNTER = [node("w", "parameter", value=0), *formulas(loss="-w")]

@@ -110,7 +110,7 @@ def _in_its_own_case(name: object) -> object:
 class SearchSettings(CallSettings):
     wrt: Sequence[str] | None = None
     """The parameters to solve for; the others stay fixed. Default: the trainable ones that the node uses."""
-    bounds: dict[str, tuple[TensorData, TensorData]] = Field(default_factory=dict)
+    bounds: dict[str, tuple[TensorData | None, TensorData | None]] = Field(default_factory=dict)
     """Low and high: numbers, tensors of the parameter's shape, or null. Equal bounds fix an element."""
     max_iterations: Annotated[int, Field(ge=1, le=10**7)] = 20_000
     tolerance: Annotated[float, Field(ge=1e-15, lt=1)] | None = None

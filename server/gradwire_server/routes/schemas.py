@@ -1,5 +1,6 @@
 """JSON schemas for what the engine reads itself: tensors and nodes."""
 
+import json
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel
@@ -13,6 +14,7 @@ Schema: TypeAlias = dict[str, Any]
 
 REFERENCE = "#/components/schemas/{model}"
 
+_TYPED_AXES = 6
 _NAME = {"type": "string", "minLength": 1, "maxLength": MAX_NAME_LENGTH, "description": "Letters, digits, _ and ."}
 _INPUT = {"type": ["string", "number", "boolean", "null"], "description": "A node's name, a number, or null to skip"}
 
@@ -26,11 +28,21 @@ def schema_of(model: type[BaseModel]) -> Schema:
 
     def linked(schema: Any) -> Any:
         if isinstance(schema, dict):
-            own = {key: linked(value) for key, value in schema.items() if key != "x-schema"}
+            own = {key: linked(value) for key, value in _plain(schema).items() if key != "x-schema"}
             return own | reference(schema["x-schema"]) if "x-schema" in schema else own
         return [linked(item) for item in schema] if isinstance(schema, list) else schema
 
     return dict(linked(model.model_json_schema(ref_template=REFERENCE)))
+
+
+def _plain(schema: Schema) -> Schema:
+    """Defaults go into the description, since generators of types take a field that has one to be always there."""
+    plain = {key: value for key, value in schema.items() if key != "default"}
+    if schema.get("default") is not None and "const" not in schema:
+        plain["description"] = f"{schema.get('description', '')} Default: {json.dumps(schema['default'])}.".strip()
+    if "const" in schema.get("properties", {}).get("kind", {}):
+        plain["required"] = ["kind", *schema.get("required", [])]
+    return plain
 
 
 def closed_object(properties: Schema, required: list[str], description: str) -> Schema:
@@ -45,11 +57,16 @@ def tensor_schemas() -> dict[str, Schema]:
         "data": {"type": "string", "contentEncoding": "base64"},
     }
     element = [{"type": "number"}, {"type": "boolean"}, {"enum": list(NON_FINITE)}]
+    # Level by level, since openapi-typescript's types cannot hold a list that refers to itself.
+    lists: Schema = {"type": "array", "items": {}}
+    for _ in range(_TYPED_AXES):
+        lists = {"type": "array", "items": {"anyOf": [reference("Element"), lists]}}
     return {
-        "Tensor": {"anyOf": [*element, reference("TensorList"), reference("PackedTensor")]},
+        "Element": {"anyOf": element},
+        "Tensor": {"anyOf": [reference("Element"), reference("TensorList"), reference("PackedTensor")]},
         "Gradient": {"anyOf": [reference("Tensor"), reference("SparseGradient")]},
         "SparseGradient": schema_of(SparseGradient),
-        "TensorList": {"type": "array", "items": {"anyOf": [*element, reference("TensorList")]}},
+        "TensorList": lists,
         "PackedTensor": closed_object(packed, list(packed), "Little-endian bytes in row-major order"),
     }
 

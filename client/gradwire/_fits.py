@@ -19,6 +19,8 @@ class _Solution:
     converged: bool
     reason: str
     iterations: int
+    start_losses: Sequence[float] = field(default=(), kw_only=True)
+    """With `starts`, what the search from each reached."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,14 @@ class Minimum(_Solution):
 
     @classmethod
     def of(cls, result: MinimizeResult, name_of: Callable[[Ref], str]) -> "Minimum":
-        return cls(Arrays(result.parameters, name_of), result.converged, result.reason, result.iterations, result.loss)
+        return cls(
+            Arrays(result.parameters, name_of),
+            result.converged,
+            result.reason,
+            result.iterations,
+            result.loss,
+            start_losses=result.start_losses or (),
+        )
 
     def _repr_html_(self) -> str:
         rows = [(name, np.array2string(x, precision=6, threshold=12)) for name, x in self.parameters.items()]
@@ -77,6 +86,7 @@ class Fit(_Solution):
             result.undetermined,
             result.warnings,
             Band(*map(incoming, (band.value, band.standard_error, band.lower, band.upper))) if band else None,
+            start_losses=result.start_losses or (),
         )
 
     @property

@@ -67,6 +67,8 @@ class TrainOptions(CallOptions, total=False):
 
 class SearchOptions(TypedDict, total=False):
     bounds: Mapping[Any, tuple[ArrayLike | None, ArrayLike | None]]
+    starts: Values
+    """Several points to search from, along one more leading axis."""
     max_iterations: int
     tolerance: float
 
@@ -106,7 +108,7 @@ def mentioned(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-_BY_NODE = frozenset(("inputs", "tensors", "gradients", "tangents"))
+_BY_NODE = frozenset(("inputs", "tensors", "gradients", "tangents", "starts"))
 
 
 def request_body(fields: Mapping[Any, Any], document: Document) -> dict[str, Any]:

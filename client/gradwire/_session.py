@@ -1,5 +1,6 @@
 """A session on a server. Tensors that it does not know yet are added to its graph by the first call that names them."""
 
+import errno
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -278,6 +279,8 @@ class BaseSession(Derivatives, Generic[J]):
     @call
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint: a safetensors file that `Client.load` goes on from. An earlier file is replaced whole."""
+        if Path(path).is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
         content, target = await self._transport.send("GET", f"{self._path}/checkpoint"), Path(path)
         with (partial := target.with_name(f"{target.name}.partial")).open("wb") as file:
             file.write(content)

@@ -1,5 +1,7 @@
 """Messages over HTTP or the channel. A passing failure is retried. Other libraries' errors are translated here."""
 
+import functools
+import os
 import asyncio
 import itertools
 import random
@@ -72,14 +74,23 @@ class Transport:
             raise AccessError("a key is printable ASCII with no spaces", code="wrong_key")
         key = {"Authorization": f"Bearer {options.api_key.strip()}"} if options.api_key else {}
         self._calls, self._has_answered = itertools.count(), False
-        self._lock = threading.Lock() if blocking else asyncio.Lock()
-        self._http = (httpx.Client if blocking else httpx.AsyncClient)(
+        self._make_http = functools.partial(
+            httpx.Client if blocking else httpx.AsyncClient,
             base_url=self.url,
             headers={"Content-Type": MSGPACK, "Accept": MSGPACK, **key},
             timeout=httpx.Timeout(options.timeout, connect=_CONNECT_SECONDS),
             trust_env=not options.private,  # a proxy could not reach this process's own server
             limits=httpx.Limits(max_connections=None),  # idle channels hold theirs
         )
+        self._make_lock = threading.Lock if blocking else asyncio.Lock
+        try:
+            self._connect()
+        except httpx.InvalidURL as error:
+            raise TransportError(f"{self.url!r} is not a URL: {error}") from None
+
+    def _connect(self) -> None:
+        """Again in a forked process, which would else read its parent's replies."""
+        self._process, self._http, self._lock = os.getpid(), self._make_http(), self._make_lock()
         self._channels = Channels(self._http)
 
     @asynccontextmanager
@@ -109,6 +120,8 @@ class Transport:
 
     async def _persist(self, request: _Request, on_channel: bool = False) -> Any:
         """Every attempt has the same key, so a change is made once however often it arrives."""
+        if self._process != os.getpid():
+            self._connect()
         if request.method != "GET":
             request.headers["Idempotency-Key"] = secrets.token_urlsafe(16)
         pauses, start, may_have_arrived = self._pauses(), time.monotonic(), False
@@ -119,7 +132,7 @@ class Transport:
                 frame = await self._on_channel(request) if on_channel else None
                 return await self._over_http(request) if frame is None else _opened(frame)
             except (_Passing, BusyError) as error:
-                may_have_arrived |= not isinstance(error, BusyError) or error.code == "stopping"
+                may_have_arrived |= not isinstance(error, BusyError) or error.code in ("stopping", "interrupted")
                 on_channel, (pause, left) = False, next(pauses)
                 pause += error.retry_after if isinstance(error, BusyError) else 0
                 if pause > left or not self._has_answered:  # a wrong address should fail at once

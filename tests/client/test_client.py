@@ -212,3 +212,21 @@ def test_a_malformed_key_is_not_quoted():
     with pytest.raises(gw.AccessError) as refusal:
         gw.connect("localhost:1", api_key="top\nsecret")
     assert "secret" not in str(refusal.value)
+
+
+def test_a_forked_process_gets_its_own_replies(url):
+    script = """
+import multiprocessing, sys, gradwire as gw
+session = gw.connect(sys.argv[1]).session([{"name": "x", "op": "input"}, {"name": "y", "expr": "2 * x"}], ttl=60)
+def doubled(x):
+    return session.forward("y", inputs={"x": x})["y"].item()
+expected = [doubled(x) for x in range(200)]
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    print(pool.map(doubled, range(200)) == expected)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, url], text=True, timeout=60) == "True\n"
+
+
+def test_masked_elements_are_refused(client):
+    with pytest.raises(gw.GraphError, match="node 'y': bad tensor: it has masked elements"):
+        client.fit("y ~ a * x", {"x": [1, 2], "y": np.ma.masked_less([2, -999], 0)}, {"a": 1})

@@ -173,3 +173,14 @@ def test_a_cancelled_search_keeps_its_best_point(client, http):
     assert job.cancel().status == "cancelled"
     assert not job.result().converged
     assert job.result().loss == pytest.approx(session.forward(f)[f])
+
+
+def test_the_best_of_several_starts_is_kept(client):
+    x = np.linspace(0, 6, 40)
+    fit = client.fit("y ~ sin(sqrt(w) * x)", {"x": x, "y": np.sin(3 * x)}, {"w": 1}, starts={"w": [-1, 1, 8, 30]})
+    assert (fit.converged, fit.parameters["w"]) == (True, pytest.approx(9))
+    assert [np.isnan(loss) or loss > 1 for loss in fit.start_losses] == [True, True, False, True]
+    with client.session(f := ((w := gw.parameter("w", 1.0)) ** 2 - 1) ** 2 + w / 10) as session:
+        assert session.minimize(f, starts={w: [2, -2]}).parameters[w] == session.tensors()[w] < 0
+        with pytest.raises(gw.GraphError, match=r"needs shape \[starts\]"):
+            session.minimize(f, starts={w: 2})

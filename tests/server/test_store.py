@@ -1,3 +1,4 @@
+import os
 import resource
 import sqlite3
 import subprocess
@@ -234,6 +235,26 @@ def test_damage_to_an_index_or_to_the_list_of_sessions_loses_nothing(crowd, tmp_
     content = bytearray((folder / "gradwire.sqlite").read_bytes())
     content[(page - 1) * PAGE : page * PAGE] = b"\xff" * PAGE
     assert survivors(content, tmp_path, expected) == len(expected)
+
+
+def test_a_session_that_is_in_memory_outlives_damage_to_its_rows(tmp_path):
+    nodes, key = [*COUNTER, node("wide", "input", value=[1.5] * 20_000)], {"Idempotency-Key": "k"}
+    with serving(tmp_path) as api:
+        busy, idle, _ = (api.session(nodes, CLIMB, id=name) for name in ("busy", "idle", "away"))
+        busy("POST", "/step", key, loss="loss")
+        keeper_of(api, "away").unload()
+        api.service.store.flush()
+        with (tmp_path / "gradwire.sqlite").open("r+b", buffering=0) as file:
+            content = file.read()
+            for start in range(0, len(content), PAGE):
+                if content[start : start + PAGE].count(np.float64(1.5).tobytes()) > PAGE // 9:
+                    os.pwrite(file.fileno(), b"\xff" * PAGE, start)
+        refused(api.at("away").send("GET"), 503)
+        busy("POST", "/step", loss="loss")
+        expected = busy.checkpoint(), idle.checkpoint()
+    with serving(tmp_path) as api:
+        assert (api.at("busy").checkpoint(), api.at("idle").checkpoint()) == expected
+        assert api.at("busy")("POST", "/step", key, loss="loss")["steps"] == 1
 
 
 def test_a_file_that_was_cut_short_keeps_the_sessions_that_lie_before_the_cut(crowd, tmp_path):

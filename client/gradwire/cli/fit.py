@@ -42,6 +42,8 @@ def fit(
         raise GraphError(f"{quote(name)} has both --start and --fix")
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise GraphError(f"--plot takes a .png, .svg or .pdf file, got {quote(plot.name)}")
+    if not 0 < level < 1:
+        raise GraphError(f"--level takes a fraction such as 0.95, got {level:g}")
     curve = Curve(formula, data, free | fixed, list(fixed), sigma, decimal=decimal, charset=charset)
     options = {"bounds": _bounds(bounds), "penalty": penalty, "penalty_scale": penalty_scale, "level": level}
     with connect(url) as client:

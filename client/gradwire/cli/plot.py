@@ -46,7 +46,7 @@ def draw(client: Client, curve: Curve, fit: Fit, options: Mapping[str, Any], pat
             title=curve.formula.replace("`", ""),
         )
         if bands and _is_logarithmic(x):
-            top.set_xscale("log")
+            top.set_xscale("log") if x.min() else top.set_xscale("symlog", linthresh=x[x > 0].min(), linscale=0.7)
             top.xaxis.set_major_formatter("{x:g}")
         if len(groups) <= _MOST_IN_LEGEND:
             top.legend(frameon=False)
@@ -60,17 +60,26 @@ def _curve(axes: Axes, band: list[Array], colour: str, label: str | None) -> Non
 
 
 def _is_logarithmic(x: Array) -> bool:
-    return bool(0 < 100 * x.min() < x.max() and np.median(x) < x.max() / 10)
+    """As doses are, with or without a control at 0."""
+    return bool(x.min() >= 0 < x.max() and 100 * x[x > 0].min() <= x.max() > 10 * np.median(x[x > 0]))
+
+
+def _grid(x: Array) -> Array:
+    if not _is_logarithmic(x):
+        return np.linspace(x.min(), x.max(), _POINTS)
+    least = x[x > 0].min()
+    return np.concatenate([np.linspace(x.min(), least, _POINTS // 10), np.geomspace(least, x.max(), _POINTS * 9 // 10)])
 
 
 def _groups(curve: Curve, count: int) -> dict[str, Array]:
     """The rows of each combination of labels."""
-    rows: dict[str, list[int]] = {}
-    for row in range(count):
-        rows.setdefault(
-            ", ".join(labels[curve.columns[name][row]] for name, labels in curve.labels.items()), []
-        ).append(row)
-    return {label: np.array(rows[label]) for label in sorted(rows)}
+    codes = np.column_stack([np.zeros(count, int), *(curve.columns[name] for name in curve.labels)])
+    return {
+        ", ".join(labels[code] for labels, code in zip(curve.labels.values(), group[1:], strict=True)): np.flatnonzero(
+            (codes == group).all(axis=1)
+        )
+        for group in np.unique(codes, axis=0)
+    }
 
 
 def _at_data(fit: Fit, shape: tuple[int, ...], rows: Array) -> list[Array]:
@@ -85,13 +94,13 @@ def _along(
 ) -> list[list[Array]] | None:
     """Each group's curve and band on a fine grid. None if the model at a row depends on other rows, as by `mean(x)`."""
     x, count = curve.columns[name], len(curve.columns[name])
-    grids = [
-        (np.geomspace if _is_logarithmic(x) else np.linspace)(x[k].min(), x[k].max(), _POINTS) for k in groups.values()
-    ]
-    alike = np.r_[:count, np.repeat([rows[0] for rows in groups.values()], _POINTS)]
-    at = {other: curve.columns[other][alike] for other in curve.predictors} | {name: np.concatenate([x, *grids])}
+    grids = [_grid(x[rows]) for rows in groups.values()]
+    alike = np.r_[:count, np.repeat([rows[0] for rows in groups.values()], _POINTS), :count]
+    at = {other: curve.columns[other][alike] for other in curve.predictors} | {name: np.concatenate([x, *grids, x])}
     band = client._fit(curve, at, options).prediction
-    if band.value.shape != alike.shape or not np.allclose(band.value[:count], fit.prediction.value, 1e-9, 0):
+    if band.value.shape != alike.shape:
         return None
-    parts = (y[count:].reshape(-1, _POINTS) for y in (band.value, band.lower, band.upper))
+    if not np.allclose([band.value[:count], band.value[-count:]], fit.prediction.value, 1e-9, 0):
+        return None
+    parts = (y[count:-count].reshape(-1, _POINTS) for y in (band.value, band.lower, band.upper))
     return [list(curves) for curves in zip(grids, *parts, strict=True)]

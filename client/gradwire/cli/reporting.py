@@ -41,6 +41,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
                 error, StorageError
             )
             status, code, detail = Exit.NO_SERVICE if is_service else Exit.REFUSED, error.code, error.detail
+            detail = "this server needs a key; set the variable GRADWIRE_API_KEY" if code == "no_key" else detail
         except OSError as error:
             if error.filename is None:
                 raise

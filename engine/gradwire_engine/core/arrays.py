@@ -54,6 +54,8 @@ def parse_array(value: object) -> Array:
     """`value` as an array of whichever type holds it, without a copy where that can be avoided."""
     if isinstance(value, MAPPINGS):
         return _unpack(value)
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
+        raise _bad("it has masked elements; fill them in, or leave them out")
     try:
         array = np.asarray(value)
     except ValueError:

@@ -60,6 +60,10 @@ class Ledger:
             self._saved[name] = array
         self._written[name] = flags
 
+    def forget(self) -> None:
+        """Nothing counts as saved."""
+        self._saved.clear()
+
     def changes(self, arrays: Mapping[str, Array]) -> Iterator[Change]:
         rows: dict[Touched, Array] = {}  # a table and its optimizer's memory share their flags
         for name, array in arrays.items():

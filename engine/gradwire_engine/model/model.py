@@ -29,6 +29,7 @@ from gradwire_engine.model.gradients import in_order, padded, read_gradient
 from gradwire_engine.model.ledger import Ledger, Touched
 from gradwire_engine.model.queries import Backward, Forward
 from gradwire_engine.model.slots import COTANGENT, KEY, Slot
+from gradwire_engine.model.spreading import spread
 from gradwire_engine.model.stepping import Apply, Descend
 from gradwire_engine.model.tracing import Query
 from gradwire_engine.nn.optimizers import Optimizer
@@ -278,14 +279,21 @@ class Model:
         used = set(needs_for(self.graph, Forward((name,))).leaves)
         return tuple(filter(used.__contains__, self.graph.trainable))
 
-    def run(self, query: Query, context: Context, extras: Mapping[Slot, Array] | None = None) -> Answer:
-        extras, recent = extras or {}, self._recent
+    def recent_program(self, query: Query, context: Context, extras: Mapping[Slot, Array]) -> Program:
+        recent = self._recent
         shapes = [(name, x.shape) for part in (context.inputs, extras, context.resident) for name, x in part.items()]
         key = query, context.training, context.check_finite, context.batch, len(context.inputs), *shapes
         if (program := recent.get(key)) is None:
             if len(recent) >= _MOST_RECENT:
                 recent.clear()
             recent[key] = program = program_for(self.graph, query, self.binding(query, context, extras))
+        return program
+
+    def run(self, query: Query, context: Context, extras: Mapping[Slot, Array] = {}) -> Answer:
+        program = self.recent_program(query, context, extras)
+        crew = self.team.crew if context.batch and self.team and not program.is_quick else None
+        if crew and (found := spread(self, crew, query, (context, extras), self._stacks(context, extras))):
+            return found
         if not program.is_quick:
             take_time()
         answer: Answer = defaultdict(dict)

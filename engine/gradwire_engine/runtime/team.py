@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gradwire_engine.core.memory import address, allocate, zeros
 from gradwire_engine.runtime import runner
+from gradwire_engine.runtime.crew import Crew
 from gradwire_engine.runtime.native import SCRATCH_BYTES
 
 _MOST_BY_DEFAULT = 16
@@ -23,7 +24,8 @@ def usable_cores() -> int:
 
 
 class Team:
-    def __init__(self, size: int | None = None) -> None:
+    def __init__(self, size: int | None = None, crew: Crew | None = None) -> None:
+        self.crew = crew
         self.size = size or min(usable_cores(), _MOST_BY_DEFAULT)
         self._board = zeros([(runner.SEATS + self.size * runner.LINE) // 8], "int64")
         self._address = address(self._board)

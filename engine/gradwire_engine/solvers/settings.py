@@ -14,6 +14,7 @@ Fraction: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
 Real: TypeAlias = Annotated[float, WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]})]
 
 MOST_WORKERS = 64
+MOST_STARTS = 10_000
 
 
 class Validation(Settings):
@@ -64,7 +65,7 @@ class Train(CallSettings):
     validation: Validation | Fraction | None = None
     early_stopping: EarlyStopping | None = None
     workers: Annotated[int, Field(ge=1, le=MOST_WORKERS)] | None = None
-    """Default: all of the server's threads if synchronous, else one."""
+    """Default: all of the server's threads if synchronous, else one. On a cluster, synchronous ones are Ray's."""
     parallel: Literal["synchronous", "hogwild"] = "synchronous"
     """Workers share each step's work, or take steps of their own on the same parameters, without locks."""
 
@@ -112,6 +113,8 @@ class SearchSettings(CallSettings):
     """The parameters to solve for; the others stay fixed. Default: the trainable ones that the node uses."""
     bounds: dict[str, tuple[TensorData | None, TensorData | None]] = Field(default_factory=dict)
     """Low and high: numbers, tensors of the parameter's shape, or null. Equal bounds fix an element."""
+    starts: dict[str, TensorData] = Field(default_factory=dict)
+    """Search from each of several points, which lie along one more leading axis, and keep the best."""
     max_iterations: Annotated[int, Field(ge=1, le=10**7)] = 20_000
     tolerance: Annotated[float, Field(ge=1e-15, lt=1)] | None = None
     """SciPy's. Default: near rounding for L-BFGS-B and least squares, else SciPy's own."""
@@ -181,6 +184,8 @@ class SearchResult(Report):
     converged: bool
     reason: str
     iterations: int
+    start_losses: list[Real] | None = None
+    """With `starts`, what the search from each reached; NaN if the model is not finite at it."""
 
 
 class MinimizeResult(SearchResult):

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 
 import numpy as np
@@ -73,8 +73,7 @@ class Training:
         with suppress(Stopped):
             while not self.finished:
                 between()
-                with turn(), self._model.descent.trying():
-                    (self._check if self._owes_check else self._advance)()
+                (self._check if self._owes_check else self._take_steps)(turn)
         return self._result(), self.finished
 
     def bookmark(self) -> Bookmark:
@@ -103,11 +102,24 @@ class Training:
             stopped_early=self.finished and self._steps < self._total,
         )
 
-    def _check(self) -> None:
+    def _check(self, turn: Turn) -> None:
         assert self._validator is not None
-        self._validator.check(self._steps)
-        if self.finished:
-            self._validator.restore_best()
+        with turn():
+            self._validator.check(self._steps)
+            if self.finished:
+                self._validator.restore_best()
+
+    def _take_steps(self, turn: Turn) -> None:
+        with turn(), self._naming_the_step(), self._model.descent.trying():
+            self._advance()
+
+    @contextmanager
+    def _naming_the_step(self) -> Iterator[None]:
+        try:
+            yield
+        except GradwireError as error:
+            error.detail = f"training stopped at step {self._steps + 1}, which changed nothing: {error.detail}"
+            raise
 
     def _advance(self) -> None:
         """Go on with a slice of steps, to its end or to a pause. A step that fails changes nothing."""
@@ -121,10 +133,11 @@ class Training:
             errors = [runs[0].go(arrays, None), *(other.result() for other in others)]
         self._seconds += time.perf_counter() - start
         for run, first in zip(runs, before, strict=True):
-            self._record(run, first)
+            if run.done > first:
+                self._model.descent.count(run.done - first)
+                names = self._settings.loss, *self._settings.metrics
+                self._record([run.results["values", name][first : run.done].ravel() for name in names])
         for error in filter(None, errors):
-            if isinstance(error, GradwireError):
-                error.detail = f"training stopped at step {self._steps + 1}, which changed nothing: {error.detail}"
             raise error
         if runs[0].done == runs[0].passes:
             passes, span = sum(run.done for run in runs), _SLICE_SECONDS[self._settings.parallel]
@@ -152,14 +165,10 @@ class Training:
         }
         return {slot: make() for slot, make in makers.items() if slot in program.inputs}
 
-    def _record(self, run: Run, first: int) -> None:
-        if run.done > first:
-            names = self._settings.loss, *self._settings.metrics
-            curves = [run.results["values", name][first : run.done].ravel() for name in names]
-            self._model.descent.count(run.done - first)
-            self._steps += run.done - first
-            self._loss = float(curves[0][-1])
-            self._history.add(curves)
+    def _record(self, curves: Sequence[Array]) -> None:
+        self._steps += len(curves[0])
+        self._loss = float(curves[0][-1])
+        self._history.add(curves)
 
     def _divide_rows(self) -> tuple[Batches | None, Validator | None]:
         """No batches if each step sees all rows."""

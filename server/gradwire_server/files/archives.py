@@ -24,6 +24,7 @@ _NOT_NPZ = (
     zlib.error,
     EOFError,
     OSError,
+    LookupError,
     RuntimeError,
     ValueError,
     TypeError,

@@ -1,5 +1,6 @@
 """Fills a graph's inputs from a table's columns."""
 
+from gradwire_engine.core.budget import Claim
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -42,6 +43,11 @@ class Columns:
                     raise table.no_column(
                         header, " (to fill only some inputs, list them in names)" * bool(found and not self._are_named)
                     )
+        rows = len(table.cells(next(iter(places.values()))))
+        with Claim(8 * rows * sum(map(len, found.values()))):  # many inputs may take one column
+            return self._arrays(table, found)
+
+    def _arrays(self, table: Table, found: Mapping[str, Sequence[int]]) -> dict[str, Array]:
         numeric = [name for name in found if not self._inputs[name].categories]
         arrays = {}
         # Together, so that one column can show another's decimal mark; but a column may fill inputs of several types.

@@ -1,5 +1,6 @@
 """CSV, as people save it."""
 
+from gradwire_server.files.rows import RowChecks
 import codecs
 import csv
 import io
@@ -18,8 +19,7 @@ from gradwire_server.protocol.problems import UnreadableError
 
 _SEPARATORS = ",;\t| "  # in the order in which they win a tie
 _MOST_ROWS_ABOVE = 100
-_NO_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape")  # Python's own, and some are very slow
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average|median)\s*:?", re.IGNORECASE)
+_NO_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")  # slow, or give no real text
 
 
 class _Header(NamedTuple):
@@ -48,16 +48,17 @@ def csv_table(text: str, names: Sequence[str], decimal: Mark | None = None) -> T
     # A lone column has no separator, so a comma in it belongs to a number.
     reader = _reader(text, header.separator if header.width > 1 else "\x1f")
     headers = [cell.strip() for cell in next(itertools.islice(reader, header.rows_above, None))]
+    headers = headers[1:] if header.separator == " " and headers[0] == "#" else headers  # as NumPy writes one
     kept: dict[int, list[str]] = {place: [] for places in places_of(names, headers).values() for place in places}
-    numbers, row = list[int](), list[str]()
-    for number, row in _rows(text, reader, headers, header.rows_above + 1):
+    numbers, checks = list[int](), RowChecks(headers, kept.keys(), reader.dialect.delimiter)
+    for number, row in _rows(text, reader, header.rows_above + 1):
+        checks.check(number, row)
         numbers.append(number)
         for place, cells in kept.items():
-            cells.append(row[place].strip() if place < len(row) else "")
+            cells.append(row[place].strip())
     if not numbers:
         raise bad_table(f"there are no rows under the header in row {header.rows_above + 1}")
-    if len(numbers) > 1 and 0 not in kept and _SUMMARY.fullmatch(row[0].strip()):
-        raise bad_table(f"row {numbers[-1]}, {quote(row[0])}, seems to sum up the others; remove or rename it")
+    checks.check_last_rows()
     usual: Mark | None = None if reader.dialect.delimiter == ";" else "."
     return Table(headers, kept.__getitem__, numbers.__getitem__, [decimal] if decimal else (".", ","), decimal or usual)
 
@@ -85,29 +86,15 @@ def _header(text: str, names: Sequence[str]) -> _Header:
     return best
 
 
-def _rows(text: str, lenient: Any, headers: Sequence[str], above: int) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, lenient: Any, above: int) -> Iterator[tuple[int, list[str]]]:
     """Those that are not empty, numbered as a spreadsheet shows them."""
     lines = itertools.islice(io.StringIO(text, newline=""), lenient.line_num, None)
-    width = max(place for place, header in enumerate(headers) if header) + 1
-    number, allowance, is_spaced = above, current_allowance(), lenient.dialect.delimiter == " "
+    number, allowance = above, current_allowance()
     try:
         for number, row in enumerate(csv.reader(lines, lenient.dialect, strict=True), above + 1):
-            if number % 4096 == 0:
+            if number % 1024 == 0:
                 allowance.check()
-            if not "".join(row).strip():
-                continue
-            if len(row) > width and any(
-                _is_stray(cell, place < len(headers)) for place, cell in enumerate(row[width:], width)
-            ):
-                cause = "; a number with a comma in it needs quotes" * (lenient.dialect.delimiter == ",")
-                raise bad_table(f"row {number} has {len(row)} cells, and the header names {width}{cause}")
-            if is_spaced and not all(row[width - 1 : width] or [""]):
-                raise bad_table(f"row {number} has fewer cells than the header's {width}, and spaces cannot show which")
-            yield number, row
+            if "".join(row).strip():
+                yield number, row
     except csv.Error as error:
         raise bad_table(f"row {number + 1} has a stray or unclosed quote, or is not CSV: {error}") from None
-
-
-def _is_stray(cell: str, is_under_header: bool) -> bool:
-    """A remark beside the table is harmless, but a number there shows that a cell was split."""
-    return bool(cell.strip()) and not (is_under_header and cell.strip()[0].isalpha())

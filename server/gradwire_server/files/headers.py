@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 _IGNORED = re.compile(r"^\s*#|[\s_\u200b\ufeff]")
-_UNIT = re.compile(r"[(\[][^(\[]*[)\]]\s*$")
+# Some brackets say that the column is not the quantity itself.
+_UNIT = re.compile(r"[(\[](?!(sd|se|sem|std|stdev|err|error|ci|log\d*|ln)\b)[^(\[]*[)\]]\s*$", re.IGNORECASE)
 
 
 def _folded(header: str) -> str:

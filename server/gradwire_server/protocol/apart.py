@@ -1,5 +1,6 @@
 """Work in a process of its own, where it holds up no other call, can be stopped, and cannot crash the server."""
 
+import logging
 import subprocess
 import sys
 import tempfile
@@ -13,11 +14,11 @@ _LOOK_SECONDS = 0.05  # at whether the call has been told to stop
 
 def run_apart(module: str, given: Bytes) -> bytes | None:
     """What a module prints when it is run on this input. None if it fails."""
-    with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as printed:
+    with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as faults:
         source.write(given)
         source.seek(0)
         command = [sys.executable, "-P", "-m", module]
-        with subprocess.Popen(command, stdin=source, stdout=printed, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, stdin=source, stdout=printed, stderr=faults) as process:
             try:
                 while process.poll() is None:
                     take_time()
@@ -26,4 +27,8 @@ def run_apart(module: str, given: Bytes) -> bytes | None:
             finally:
                 process.kill()
         printed.seek(0)
+        faults.seek(0)
+        if process.returncode:
+            details = {"status": process.returncode, "printed": faults.read(4000).decode(errors="replace")}
+            logging.getLogger("gradwire").error("%s failed", module, extra=details)
         return None if process.returncode else printed.read()

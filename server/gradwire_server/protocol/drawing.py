@@ -11,8 +11,10 @@ _MOST_LINES = 2500  # nodes and edges; past this, a layout takes minutes, and no
 
 
 def svg_of(dot: str) -> str:
-    if dot.count("\n") > _MOST_LINES or (drawn := run_apart(__name__, dot.encode())) is None:
+    if dot.count("\n") > _MOST_LINES:
         raise LimitError(f"the graph is too large to draw; the limit is {_MOST_LINES:,} nodes and edges")
+    if (drawn := run_apart(__name__, dot.encode())) is None:
+        raise LimitError("Graphviz could not draw the graph; the log has more")
     return drawn[drawn.index(b"<svg") :].decode()
 
 

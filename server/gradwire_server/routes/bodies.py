@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import math
+import re
 import zlib
 from collections.abc import Mapping
 from email.message import Message
@@ -20,6 +21,7 @@ from gradwire_server.protocol.repacking import LARGE_JSON, decode_apart
 from gradwire_server.routes.table import Endpoint
 from gradwire_server.settings import Settings
 
+_CHARSET = re.compile(r';\s*charset="?([^";\s]+)', re.IGNORECASE)
 _COPIES = 3  # the body, what is decoded from it, and the library's own buffer
 
 
@@ -65,9 +67,7 @@ class Body:
             self.content, self.is_packed = self._unpacked(), False
         media_type = self._headers.get(b"content-type", b"").decode("latin-1") or JSON
         if endpoint.files and (bare := media_type.partition(";")[0].strip().lower()) in endpoint.files:
-            header = Message()
-            header["content-type"] = media_type
-            return File(self.content, bare, header.get_content_charset())
+            return File(self.content, bare, stated[1] if (stated := _CHARSET.search(media_type)) else None)
         if len(self.content) > LARGE_JSON and not is_msgpack(media_type):
             with Claim(decoded_size(self.content)):
                 return decode_apart(self.content)

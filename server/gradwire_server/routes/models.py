@@ -6,7 +6,7 @@ from gradwire_engine.core.validation import Record
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, endpoint, inner
 from gradwire_server.sessions import bridge
-from gradwire_server.sessions.publishing import Publication
+from gradwire_server.sessions.publishing import Publication, publish, withdraw
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.sessions.terms import Terms
@@ -18,18 +18,16 @@ SECRET_ROOT = "/umbridge/{secret}"
 def publish_model(tenant: Tenant, id: str, name: str, terms: Terms, body: m.Signature, origin: str) -> m.Published:
     """Serve some nodes, as a function of some leaves, to UM-Bridge clients."""
 
-    def url_of(secret: str) -> str:
-        return origin + (SECRET_ROOT.format(secret=secret) if tenant.grounds.settings.api_keys else "")
-
-    with tenant.at_hand(id) as session:
-        return tenant.publisher.publish(session.keeper, terms, name, body, url_of)
+    url = origin + (SECRET_ROOT if tenant.grounds.settings.api_keys else "")
+    with tenant.models.changing() as taken:
+        return tenant.visit(id, lambda session: publish(session.keeper, terms, name, body, taken, url))
 
 
 @endpoint("DELETE", f"{SESSION}/models/{{name}}")
 def withdraw_model(tenant: Tenant, id: str, name: str, terms: Terms) -> m.Changed:
     """Withdraw a model, which revokes its URL."""
-    with tenant.at_hand(id) as session:
-        return tenant.publisher.withdraw(session.keeper, terms, name)
+    with tenant.models.changing():
+        return tenant.visit(id, lambda session: withdraw(session.keeper, terms, name))
 
 
 class Visitor(Record):
@@ -41,8 +39,8 @@ class Visitor(Record):
 @inner(may_be_quick=True)
 def models_for(tenants: dict[str, Tenant], tenant_name: str, body: Visitor) -> tuple[str, dict[str, Publication]]:
     if body.secret is None:
-        return tenant_name, tenants[tenant_name].publisher.by_name()
-    found = ((name, tenant.publisher.by_secret(body.secret)) for name, tenant in tenants.items())
+        return tenant_name, tenants[tenant_name].models.by_name
+    found = ((name, tenant.models.by_secret(body.secret)) for name, tenant in tenants.items())
     return next(((name, {model.name: model}) for name, model in found if model), ("", {}))
 
 

@@ -30,7 +30,7 @@ _ERROR_TYPES = {404: "ModelNotFound", 400: "InvalidInput", 422: "InvalidInput"}
 def routes(gate: Gate, dispatcher: Dispatcher) -> list[Route]:
     return [
         Route(f"{root}/{verb}", _Bridge(verb, gate, dispatcher), methods=["GET" if verb == "Info" else "POST"])
-        for root in ("", models.SECRET_ROOT)
+        for root in ("", "/", models.SECRET_ROOT, f"{models.SECRET_ROOT}/")  # clients append to a URL as it is given
         for verb in ("Info", *typing.get_args(Verb))
     ]
 

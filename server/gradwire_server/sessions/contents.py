@@ -44,6 +44,7 @@ class Contents:
         self.latest_bytes = 0
         self._parts: list[list[Declaration]] = model.graph.parts if stored else []
         self._pending: dict[str, Change] = {}
+        self._running = {name: Change(name, x) for name, x in stored.items() if name.startswith(_RUNNING)}
         if shelf:
             model.ledger = Ledger({name: x for name, x in snapshot.arrays_of(model).items() if name in shelf})
 
@@ -71,7 +72,7 @@ class Contents:
         """A caller in a hurry goes on only if saving within the block is sure to be quick."""
         if not (self.shelf and current_allowance().hurried):
             return nullcontext()
-        if self.shelf.due or self.latest_bytes > _QUICK_BYTES:
+        if self.shelf.due or self.shelf.is_in_doubt or self.latest_bytes > _QUICK_BYTES:
             take_time()
         return self.shelf.store.reserved()
 
@@ -82,7 +83,8 @@ class Contents:
 
     def note_running(self, **documents: object) -> None:
         if self.shelf:  # else it need not be encoded
-            self.include([filed(_RUNNING + name, document) for name, document in documents.items()])
+            self.include(changes := [filed(_RUNNING + name, document) for name, document in documents.items()])
+            self._running |= {change.name: change for change in changes}
 
     def note_ended(self, info: JobInfo) -> None:
         self.note_running(request=None, info=None, bookmark=None)
@@ -98,6 +100,10 @@ class Contents:
         ledger, parts = self.model.ledger, self.model.graph.parts
         assert self.shelf is not None
         assert ledger is not None
+        if self.shelf.is_in_doubt:
+            ledger.forget()
+            self._parts, ended = [], [Change(_JOB + job, info) for job, info in self._ended.items()]
+            self.include([*self.receipts.all(), *self._running.values(), *ended])
         small, large = self._by_size()
         changes = [snapshot.with_origin(change, large) for change in ledger.changes(large)]
         head: dict[str, object] = {"release": snapshot.release(), "model": snapshot.head_of(self.model)}

@@ -12,6 +12,7 @@ from gradwire_engine.core.errors import GradwireError, LimitError
 from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Bookmark, Solver
 from gradwire_engine.solvers.settings import TrainResult
+from gradwire_engine.solvers.sharded import ShardedTraining
 from gradwire_engine.solvers.train import Training
 from gradwire_server.protocol.messages import JobHistory, JobInfo, JobRequest
 from gradwire_server.protocol.problems import INTERNAL, Problem
@@ -38,13 +39,13 @@ class Host(Protocol):
 
 
 def solver_for(model: Model, request: JobRequest, bookmark: Bookmark | None = None) -> Solver:
-    if request.kind == "train":
-        return Training(model, request, bookmark)
-    from gradwire_engine.solvers import least_squares, minimize  # SciPy's solvers would add a third to start-up
+    if request.kind != "train":
+        from gradwire_engine.solvers.starts import search_for  # SciPy's solvers would add a third to start-up
 
-    if request.kind == "minimize":
-        return minimize.Minimization(model, request, bookmark)
-    return least_squares.Fitting(model, request, bookmark)
+        return search_for(model, request, bookmark)
+    if model.team and model.team.crew and request.parallel == "synchronous" and (request.workers or 1) > 1:
+        return ShardedTraining(model, request, bookmark, model.team.crew)
+    return Training(model, request, bookmark)
 
 
 class Job:

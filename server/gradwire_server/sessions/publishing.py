@@ -4,7 +4,8 @@ import hashlib
 import re
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import orjson
@@ -45,66 +46,63 @@ def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
-class Publisher:
-    def __init__(self, listings: Callable[[], Iterable[Listing]]) -> None:
-        self._listings, self._lock = listings, threading.RLock()
-        self._index: tuple[dict[str, Publication], dict[bytes, Publication]] | None = None
+class Catalogue:
+    """Readers take no lock, since a change may hold it for as long as it waits for its session."""
 
-    def by_name(self) -> dict[str, Publication]:
-        return self._indexed()[0]
+    def __init__(self, listings: Callable[[], Iterable[Listing]]) -> None:
+        self._listings, self._changing, self._reading = listings, threading.Lock(), threading.Lock()
+        self.refresh()
 
     def by_secret(self, secret: str) -> Publication | None:
-        return self._indexed()[1].get(_digest(secret))
+        return self._by_digest.get(_digest(secret))
 
     def refresh(self) -> None:
-        with self._lock:
-            self._index = None
+        with self._reading:
+            found = [model for listing in self._listings() for model in published_by(listing).values()]
+            self.by_name = {model.name: model for model in found}
+            self._by_digest = {_digest(model.secret): model for model in found}
 
-    def publish(
-        self, keeper: Keeper, terms: Terms, name: str, signature: m.Signature, url_of: Callable[[str], str]
-    ) -> m.Published:
-        """A model that is published anew keeps its secret."""
-
-        def checked(model: Model, version: int) -> m.Published:
-            if not re.fullmatch(r"[\w.\- ]{1,128}", name):
-                raise GraphError(f"a model's name has up to 128 letters, digits, spaces and _.-, got {quote(name)}")
-            if name not in own and (other := self.by_name().get(name)):
-                raise ConflictError(f"session {quote(other.session)} has a model {quote(name)}", code="model_exists")
-            if name not in own and len(own) >= _MOST_A_SESSION:
-                raise QuotaError(f"the session has {len(own)} models, which is the limit").after(300)
-            input_shapes(model, signature.inputs, {})
-            for output in signature.outputs:
-                model.graph[output]
-            return m.Published(version=version, url=url_of(secret))
-
-        with self._lock:
-            own = published_by(keeper.listing)
-            secret = own[name].secret if name in own else secrets.token_urlsafe(24)
-            new = Publication(keeper.listing.id, name, secret, signature.inputs, signature.outputs)
-            try:
-                return keeper.change(terms, checked, models=_written((own | {name: new}).values()))
-            finally:
-                self.refresh()
-
-    def withdraw(self, keeper: Keeper, terms: Terms, name: str) -> m.Changed:
-        def checked(_: Model, version: int) -> m.Changed:
-            if name not in own:
-                raise NotFoundError(
-                    f"the session has no model {quote(name)}{suggestion(name, own)}", code="unknown_model"
-                )
-            return m.Changed(version=version)
-
-        with self._lock:
-            own = published_by(keeper.listing)
-            try:
-                return keeper.change(terms, checked, models=_written(p for p in own.values() if p.name != name))
-            finally:
-                self.refresh()
-
-    def _indexed(self) -> tuple[dict[str, Publication], dict[bytes, Publication]]:
-        if (index := self._index) is None:
+    @contextmanager
+    def changing(self) -> Iterator[Mapping[str, Publication]]:
+        while not self._changing.acquire(timeout=0.1):
             take_time()
-            with self._lock:
-                found = [p for listing in self._listings() if listing.models for p in published_by(listing).values()]
-                index = self._index = {p.name: p for p in found}, {_digest(p.secret): p for p in found}
-        return index
+        try:
+            self.refresh()
+            yield self.by_name
+        finally:
+            self._changing.release()
+            self.refresh()
+
+
+def publish(
+    keeper: Keeper, terms: Terms, name: str, signature: m.Signature, taken: Mapping[str, Publication], url: str
+) -> m.Published:
+    """`url` has a place for the secret, if it needs one. A model that is published anew keeps its secret."""
+    own = published_by(keeper.listing)
+    secret = own[name].secret if name in own else secrets.token_urlsafe(24)
+
+    def checked(model: Model, version: int) -> m.Published:
+        if not re.fullmatch(r"[\w.\- ]{1,128}", name):
+            raise GraphError(f"a model's name has up to 128 letters, digits, spaces and _.-, got {quote(name)}")
+        if name not in own and name in taken:
+            raise ConflictError(f"session {quote(taken[name].session)} has a model {quote(name)}", code="model_exists")
+        if name not in own and len(own) >= _MOST_A_SESSION:
+            raise QuotaError(f"the session has {len(own)} models, which is the limit").after(300)
+        input_shapes(model, signature.inputs, {})
+        if len({model.graph[output].name for output in signature.outputs}) < len(signature.outputs):
+            raise GraphError("each of a model's outputs must stand once")
+        return m.Published(version=version, url=url.replace("{secret}", secret))
+
+    new = Publication(keeper.listing.id, name, secret, signature.inputs, signature.outputs)
+    return keeper.change(terms, checked, models=_written((own | {name: new}).values()))
+
+
+def withdraw(keeper: Keeper, terms: Terms, name: str) -> m.Changed:
+    own = published_by(keeper.listing)
+
+    def checked(_: Model, version: int) -> m.Changed:
+        if name not in own:
+            raise NotFoundError(f"the session has no model {quote(name)}{suggestion(name, own)}", code="unknown_model")
+        return m.Changed(version=version)
+
+    return keeper.change(terms, checked, models=_written(model for model in own.values() if model.name != name))

@@ -76,11 +76,18 @@ class Receipts:
             if self._by_key.get(old.key) is old and old.serial > new.serial - KEPT:
                 self._by_key[old.key] = bare = old._replace(reply=None)
                 changed.append(bare)
-        return [filed(f"{_PREFIX}{receipt.serial % KEPT}", receipt._asdict()) for receipt in (*changed, new)]
+        return [*map(_filed, (*changed, new))]
+
+    def all(self) -> list[Change]:
+        return [*map(_filed, self._by_key.values())]
 
     def withdraw(self, terms: Terms) -> None:
         """The change could not be stored after all."""
         self._by_key.pop(terms.key or "", None)
+
+
+def _filed(receipt: _Receipt) -> Change:
+    return filed(f"{_PREFIX}{receipt.serial % KEPT}", receipt._asdict())
 
 
 def _encoded(reply: object) -> bytes | None:

@@ -23,7 +23,14 @@ class Residence:
         assert shelf is not None
         return Contents.loaded(shelf, self._saved.version, self._team)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether memory may have the only whole copy."""
+        return bool(self.contents and self.contents.shelf and self.contents.shelf.is_in_doubt)
+
     def unload(self) -> None:
+        if self.is_in_doubt:
+            self.try_to_save()
         if self.store and self.listing == self._saved:
             self.contents = None
 

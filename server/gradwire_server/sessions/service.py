@@ -67,6 +67,8 @@ class Service:
         for _, session in self.sessions():
             if job := session.keeper.stop_job(to_resume=True):
                 job.join()
+            with suppress(GradwireError):
+                session.keeper.unload()
         if self.store:
             self.store.close()
 
@@ -108,5 +110,5 @@ class Service:
         if ttl and idle > ttl and not keeper.listing.job:
             tenant.remove(session, UNCONDITIONAL)
             logger.info("a session expired", extra={"tenant": tenant.name, "session": session.id})
-        elif idle > most_idle and keeper.is_in_memory:
+        elif (idle > most_idle and keeper.is_in_memory) or keeper.residence.is_in_doubt:
             keeper.unload()

@@ -1,5 +1,6 @@
 """One tenant's sessions. Nothing here can reach another's."""
 
+from typing import TypeVar
 import heapq
 import logging
 import threading
@@ -14,7 +15,7 @@ from gradwire_server.protocol.problems import ConflictError, NotFoundError, Quot
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.ids import new_id
 from gradwire_server.sessions.keeper import Keeper
-from gradwire_server.sessions.publishing import Publisher
+from gradwire_server.sessions.publishing import Catalogue
 from gradwire_server.sessions.receipts import Receipts
 from gradwire_server.sessions.residence import Residence
 from gradwire_server.sessions.session import Session
@@ -23,6 +24,8 @@ from gradwire_server.sessions.terms import Terms
 from gradwire_server.store.database import Transaction
 from gradwire_server.store.schema import Listing
 from gradwire_server.store.shelf import Shelf
+
+R = TypeVar("R")
 
 logger = logging.getLogger("gradwire")
 
@@ -35,7 +38,7 @@ class Tenant:
         self._sessions = {listing.id: self._session(Residence(grounds, listing, durable=True)) for listing in stored}
         self._lock = threading.Lock()
         self._shelf, self._receipts = self._stored_receipts()
-        self.publisher = Publisher(self.listings)
+        self.models = Catalogue(self.listings)
 
     def __getitem__(self, session_id: str) -> Session:
         try:
@@ -51,10 +54,9 @@ class Tenant:
     def listings(self) -> list[Listing]:
         return [session.keeper.listing for session in self.sessions()]
 
-    @contextmanager
-    def at_hand(self, session_id: str) -> Iterator[Session]:
-        """A session for a change that concerns the tenant too."""
-        yield self[session_id]
+    def visit(self, session_id: str, work: Callable[[Session], R]) -> R:
+        """For a call that concerns both the tenant and a session, which on a cluster may be in different places."""
+        return work(self[session_id])
 
     def page(self, after: str, limit: int) -> m.SessionPage:
         """Sessions in the order of their ids."""
@@ -95,7 +97,7 @@ class Tenant:
             self._commit(terms, None, session.keeper, session.keeper.residence.erase)
             del self._sessions[session.id]
         if session.keeper.listing.models:
-            self.publisher.refresh()
+            self.models.refresh()
         if store:
             store.shrink()
 
@@ -119,7 +121,8 @@ class Tenant:
 
             def with_receipts(transaction: Transaction) -> None:
                 write(transaction)
-                shelf.write(transaction, receipts)
+                if receipts:
+                    shelf.write(transaction, self._receipts.all() if shelf.is_in_doubt else receipts)
 
             try:
                 shelf.store.commit(with_receipts)

@@ -47,12 +47,17 @@ class Shelf:
     def __init__(self, store: Store, tenant: str, session: str) -> None:
         self.store, self._owner = store, (tenant, session)
         self._extents: dict[str, _Extent] = {}
-        self._pieces = 0
+        self._pieces, self._repairs = 0, store.repairs
         self.due: set[str] = set()
         """The arrays that have used up their room for patches, and whose next write will be whole."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._extents
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a repair may have dropped pieces since it was read. Its next write must then hold everything."""
+        return self._repairs != self.store.repairs
 
     def read(self, version: int | None = None) -> dict[str, Array]:
         """Frozen."""
@@ -67,6 +72,9 @@ class Shelf:
     def write(self, transaction: Transaction, changes: Iterable[Change], listing: Listing | None = None) -> None:
         """Each name at most once."""
         puts: list[_Piece] = []
+        if self.is_in_doubt:
+            self.erase(transaction)
+            self._extents, self._pieces, self.due = {}, 0, set()
         cuts, extents, total = [], {}, self._pieces
         for change in changes:
             before = self._extents.get(change.name, _NONE)
@@ -117,7 +125,7 @@ class Shelf:
         return whole, _Extent(len(whole), _room(array))
 
     def _settle(self, extents: dict[str, _Extent], total: int) -> None:
-        self._pieces = total
+        self._pieces, self._repairs = total, self.store.repairs
         for name, extent in extents.items():
             self._extents[name] = extent
             (self.due.add if extent.pieces and extent.room <= 0 else self.due.discard)(name)

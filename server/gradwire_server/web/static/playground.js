@@ -5,7 +5,7 @@ import { element, hint, rounded, text } from "./dom.js";
 import { plot, plotArea } from "./plots.js";
 
 const POINTS = 601;
-const CURVES = { "f.0": "f(x)", "f.1": "f′(x)", "f.2": "f″(x)" };
+const CURVES = { "f.real": "f(x)", "f.1": "f′(x)", "f.2": "f″(x)" };
 const EXAMPLES = [
   "exp(-a * x^2 / 4) * sin(2 * b * x)",
   "gelu(x)",
@@ -13,15 +13,18 @@ const EXAMPLES = [
   "where(x > 0, sqrt(x), 0)",
   "abs(x)^3 / 10",
 ];
-const WORDS = new Set(["x", "pi", "inf", "nan", "true", "false", "True", "False", "None", "null"]);
+const WORDS = new Set(["x", "e", "pi", "inf", "nan", "true", "false", "True", "False", "None", "null"]);
 const NAME = /(?<![\p{L}\d_.'"])[\p{L}_][\p{L}\d_]*(?![\p{L}\d_]|\s*(\(|=[^=]))/gu;
 
 function request(formula, values, x) {
   const nodes = [
     { name: "x", op: "input" },
+    { name: "e", op: "constant", value: Math.E },
     ...Object.entries(values).map(([name, value]) => ({ name, op: "parameter", value })),
     { name: "f.0", expr: formula },
-    { name: "f.1", op: "grad", inputs: ["f.0", "x"] },
+    { name: "f.real", op: "multiply", inputs: ["f.0", "f.one"] }, // a comparison is a number too
+    { name: "f.one", op: "constant", value: 1 },
+    { name: "f.1", op: "grad", inputs: ["f.real", "x"] },
     { name: "f.2", op: "grad", inputs: ["f.1", "x"] },
   ];
   return { nodes, outputs: Object.keys(CURVES), inputs: { x }, batch: ["x"] };
@@ -70,10 +73,13 @@ export function playground(view, { signal, query }) {
     const x = Array.from({ length: POINTS }, (_, k) => from + ((to - from) * k) / (POINTS - 1));
     const given = Object.fromEntries(names.map((name) => [name, sliders.get(name).input.valueAsNumber]));
     const { values } = await call("evaluate", { method: "POST", body: request(formula.value, given, x), signal });
+    const defined = values["f.real"].map(Number.isFinite);
+    if (Array.isArray(values["f.real"][0])) throw new Error("The formula must give one number for each x.");
+    if (!defined.includes(true)) throw new Error("The formula is not finite anywhere in this range.");
     const lines = Object.entries(CURVES).map(([node, name], k) => ({
       name,
       x,
-      y: values[node].flat(),
+      y: values[node].map((y, at) => (defined[at] ? y : null)),
       line: { width: k ? 1.75 : 3 },
     }));
     await plot(area, lines, { x: { title: { text: "x" } }, y: extent(lines) });
@@ -115,7 +121,7 @@ export function playground(view, { signal, query }) {
       controls,
       status,
       area,
-      hint("The derivatives are exact, and come from the server. Any name but x gets a slider."),
+      hint("The derivatives are exact, and come from the server. Any name but x, e and pi gets a slider."),
     ),
   );
   choose(query.get("f") ?? EXAMPLES[0]);

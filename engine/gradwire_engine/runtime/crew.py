@@ -1,0 +1,20 @@
+"""Workers on other machines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+R = TypeVar("R")
+
+
+class Crew(Protocol):
+    @property
+    def size(self) -> int:
+        """How many pieces of work it can do at once."""
+
+    def sent(self, lasting: object) -> object:
+        """A handle on what much work needs, such as a model. It travels to each worker once."""
+
+    def map(
+        self, work: Callable[[Any, Any, Any], R], sent: object, common: object, pieces: Sequence[object]
+    ) -> Iterator[R]:
+        """`work(lasting, common, piece)` for each piece, in order. A piece whose worker is lost is done again."""

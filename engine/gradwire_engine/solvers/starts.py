@@ -1,0 +1,105 @@
+"""A search from each of several starts, on a crew if there is one; and then from the best point that they found."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from typing import TypeAlias
+
+from gradwire_engine.core.allowance import Stopped
+from gradwire_engine.core.arrays import read_array
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import NonFiniteError, blaming, unknown
+from gradwire_engine.core.sizes import mismatch, show
+from gradwire_engine.model.model import Model
+from gradwire_engine.model.snapshot import forked
+from gradwire_engine.solvers.base import Bookmark, Solver, Turn
+from gradwire_engine.solvers.least_squares import Fitting
+from gradwire_engine.solvers.minimize import Minimization
+from gradwire_engine.solvers.search import wrapping_up
+from gradwire_engine.solvers.settings import MOST_STARTS, FitResult, LeastSquares, Minimize, MinimizeResult, Progress
+
+Request: TypeAlias = Minimize | LeastSquares
+Point: TypeAlias = Mapping[str, Array]
+
+
+def search_for(model: Model, request: Request, bookmark: Bookmark | None) -> Solver:
+    return ManyStarts(model, request, bookmark) if request.starts else _search(model, request, {}, bookmark)
+
+
+def _search(model: Model, request: Request, start: Point, bookmark: Bookmark | None = None) -> Minimization | Fitting:
+    request = request.model_copy(update={"inputs": {**request.inputs, **start}})
+    return Minimization(model, request, bookmark) if request.kind == "minimize" else Fitting(model, request, bookmark)
+
+
+def _outcome(lasting: tuple[Model, Request], _: None, start: Point) -> tuple[float, Point]:
+    model, request = lasting
+    try:
+        search = _search(forked(model), request.model_copy(update={"predict": None}), start)
+    except NonFiniteError:
+        return math.nan, start
+    result, finished = search.run(nullcontext, lambda: None)
+    if not finished:
+        raise Stopped
+    return search.best_loss, result.parameters
+
+
+class ManyStarts:
+    def __init__(self, model: Model, request: Request, bookmark: Bookmark | None) -> None:
+        self._model, self._request = model, request.model_copy(update={"starts": {}})
+        self._starts = _points(model, request.starts)
+        self._losses: list[float] = bookmark["losses"] if bookmark else []
+        self._best: Point = bookmark["best"] if bookmark else self._first_finite()
+
+    def progress(self) -> Progress:
+        return Progress(steps=len(self._losses), total=len(self._starts), loss=self._lowest)
+
+    def curves(self) -> tuple[Sequence[object], Sequence[object]]:
+        return [], []
+
+    def bookmark(self) -> Bookmark:
+        return {"losses": self._losses, "best": self._best}
+
+    def run(self, turn: Turn, between: Callable[[], None]) -> tuple[MinimizeResult | FitResult, bool]:
+        with suppress(Stopped):
+            for loss, point in self._outcomes(self._starts[len(self._losses) :]):
+                self._best = point if loss < self._lowest else self._best
+                self._losses.append(loss)
+                between()
+        with wrapping_up():
+            last = _search(self._model, self._request, self._best)
+        result, finished = last.run(turn, between)
+        return result.model_copy(update={"start_losses": self._losses}), finished
+
+    @property
+    def _lowest(self) -> float:
+        return min(filter(math.isfinite, self._losses), default=math.inf)
+
+    def _outcomes(self, starts: Sequence[Point]) -> Iterator[tuple[float, Point]]:
+        lasting, crew = (self._model, self._request), self._model.team and self._model.team.crew
+        if crew and crew.size > 1:
+            return crew.map(_outcome, crew.sent(lasting), None, starts)
+        return (_outcome(lasting, None, start) for start in starts)
+
+    def _first_finite(self) -> Point:
+        """That also refuses a wrong request."""
+        for start in self._starts:
+            with suppress(NonFiniteError) if start is not self._starts[-1] else nullcontext():
+                names = _search(self._model, self._request, start).names
+                break
+        for name in start.keys() - set(names):
+            raise unknown("parameter", name, names)
+        return start
+
+
+def _points(model: Model, starts: Mapping[str, object]) -> list[Point]:
+    stacks: dict[str, Array] = {}
+    for name, value in starts.items():
+        leaf = model.graph[name]
+        with blaming(name):
+            stacks[name] = stack = read_array(value, leaf.dtype)
+            if not (stack.ndim and stack.shape[1:] == leaf.shape and 0 < len(stack) <= MOST_STARTS):
+                expected = f"{show(('starts', *leaf.shape))}, with 1 to {MOST_STARTS:,} starts"
+                raise mismatch(f"in starts it needs shape {expected}, got {show(stack.shape)}")
+            if len(counts := dict.fromkeys(map(len, stacks.values()))) > 1:
+                raise mismatch(f"all in starts must have the same number of them, got {show(list(counts))}")
+    return [{name: stack[k, ...] for name, stack in stacks.items()} for k in range(next(iter(counts)))]

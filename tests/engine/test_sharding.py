@@ -1,0 +1,116 @@
+"""Work that is cut over a crew gives what it gives in one piece. The crew here works in this process."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from gradwire_engine.core.errors import NonFiniteError
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.binding import Cut
+from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.snapshot import forked
+from gradwire_engine.nn.optimizers import SGD
+from gradwire_engine.runtime.team import Team
+from gradwire_engine.solvers.settings import Train
+from gradwire_engine.solvers.sharded import ShardedTraining, Share
+from gradwire_engine.solvers.train import Training
+from gradwire_engine.transforms.sharding import Shard
+from support.graphs import assert_close, formulas, node
+
+LOOP = {"carry": {"h": "first"}, "each": {"row": "steps"}, "next": {"h": "new"}, "collect": ["new"]}
+BY_ROWS = {
+    "mean": "cross_entropy(tanh(x[:, 0] @ w), label) + sum(w^2)",
+    "sum and mean": "sum(relu(x @ w)) / 100 - mean(sin(x * w[0]))",
+    "weighted classes": "cross_entropy(x[:, 1] @ w, label, ignore_index=2)",
+    "dropout": "mean(dropout(x @ w, p=0.3)^2)",
+    "attention": "mean(scaled_dot_product_attention(x @ w, layer_norm(x), x, is_causal=True)^2)",
+    "convolution": "mean(max_pool1d(conv1d(x, w[:, :3, None] * w[0, :2], padding=1), kernel_size=2)^2)",
+    "look-ups": "mean(embedding(label, w) * sort(concat(x[:, 0], x[:, 2] @ w, axis=1))[:, 2:6])",
+    "lstm": "mean(lstm^2)",
+    "loop": "mean(loop.h^2) + mean(loop.new)",
+}
+MIXING = {
+    "root": "sqrt(mean((x @ w)^2))",
+    "centred": "mean((x @ w - mean(x @ w, axis=0))^3)",
+    "pairs": "mean(logsumexp((x[:, 0] @ w) @ x[:, 1].T, axis=1))",
+    "neighbours": "mean(((x @ w)[1:] - x[:-1])^2) + max(x @ w)",
+    "places": "mean(cumulative_sum(x[:, 0] @ w, axis=0)^2 * arange(stop='batch')[:, None]) / 100",
+    "statistics": "mean(norm^3)",
+}
+
+
+class Crew:
+    size, pieces = 3, 0
+
+    def sent(self, lasting):
+        return lasting
+
+    def map(self, work, sent, common, pieces):
+        self.pieces += len(pieces)
+        sent = forked(sent) if isinstance(sent, Model) else sent
+        if isinstance(sent, Model):
+            sent.team = None
+        return (work(sent, common, piece) for piece in pieces)
+
+
+def model_with(loss, rows=13):
+    rng = np.random.default_rng(0)
+    body = formulas(new="tanh((h + row) @ w + w[1])")
+    nodes = [
+        node("x", "input", shape=["batch", 3, 4], value=rng.standard_normal((rows, 3, 4))),
+        node("label", "input", shape=["batch"], value=rng.integers(0, 4, rows), dtype="int64"),
+        node("w", "parameter", value=rng.standard_normal((4, 4)) / 2),
+        node("lstm", "LSTM", "x", hidden_size=5),
+        node("norm", "BatchNorm1d", "x"),
+        node("loop", "scan", body=body, **LOOP),
+        *formulas(first="w[0] * x[:, 0]", steps="permute_dims(x, axes=[1, 0, 2])"),
+        *formulas(loss=loss, hits="sum(label == 1)"),
+    ]
+    model = Model(Graph(nodes))
+    model.set_optimizer(SGD(lr=0.1, momentum=0.5, clip_norm=1))
+    return model
+
+
+@pytest.mark.parametrize("name", BY_ROWS | MIXING)
+def test_sharded_training_is_that_of_one_worker(name):
+    alone, cut, crew = model_with((BY_ROWS | MIXING)[name]), model_with((BY_ROWS | MIXING)[name]), Crew()
+    settings = Train(loss="loss", steps=4, batch_size=6 if name == "mean" else None, workers=3, metrics=["hits"])
+    expected, _ = Training(alone, settings).run(nullcontext, lambda: None)
+    result, _ = ShardedTraining(cut, settings, None, crew).run(nullcontext, lambda: None)
+    assert crew.pieces == {"statistics": 0, "mean": 9}.get(name, 12)
+    assert_close(*([(p.loss, p.metrics["hits"]) for p in r.history] for r in (result, expected)), 1e-11)
+    for parameter, value in alone.read().items():
+        assert_close(cut.read()[parameter], value, 1e-11)
+
+
+@pytest.mark.parametrize("name", sorted(BY_ROWS.keys() - {"dropout"}))
+def test_a_worker_holds_only_its_own_rows(name):
+    model = model_with(BY_ROWS[name], rows=4000)
+    all_rows, few = (
+        model.program(
+            Share("loss", model.used_parameters("loss"), (), None, shard=shard), Context(), Cut("batch", 4000)
+        )
+        for shard in (Shard(0, 4000, 4000), Shard(40, 80, 4000))
+    )
+    assert few.arena_size < all_rows.arena_size / 3
+
+
+def test_a_sharded_step_that_is_not_finite_changes_nothing():
+    model = model_with("mean(log(x @ w))")
+    before = model.read()["w"]
+    with pytest.raises(NonFiniteError, match="stopped at step 1, which changed nothing: node 'loss': the loss is not"):
+        ShardedTraining(model, Train(loss="loss", steps=2, workers=2), None, Crew()).run(nullcontext, lambda: None)
+    assert (model.descent.steps, model.descent.state, model.read()["w"] is before) == (0, {}, True)
+
+
+def test_a_spread_batch_is_the_whole_one(rng, monkeypatch):
+    monkeypatch.setattr("gradwire_engine.model.spreading._WORTHWHILE_SECONDS", 0)
+    model, points = model_with(BY_ROWS["dropout"]), rng.random((10, 4, 4))
+    context = model.context({"w": points}, True, 7, ["w"])
+    model.team = Team(1, crew := Crew())
+    found = model.directional("hvp", "loss", {"w": points[::-1]}, (), context)
+    model.team = None
+    expected = model.directional("hvp", "loss", {"w": points[::-1]}, (), context)
+    assert crew.pieces == 3
+    assert_close(found["products"]["w"], expected["products"]["w"])

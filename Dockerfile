@@ -5,11 +5,14 @@ COPY pyproject.toml README.md /src/
 COPY engine /src/engine
 COPY server /src/server
 COPY client /src/client
-RUN pip install --no-cache-dir /src
+ARG EXTRAS=""
+RUN pip install --no-cache-dir "/src${EXTRAS}"
 
 USER gradwire
 # Compiles the kernels into the user's cache. On another kind of processor, the first start compiles them again.
 RUN python -c "import gradwire_server.app"
+# Without this file, a Ray head asks cloud metadata services where it is, even with its usage reporting off.
+RUN echo "{}" > /home/gradwire/ray_bootstrap_config.yaml
 
 # It refuses to start without GRADWIRE_API_KEYS, unless GRADWIRE_INSECURE is set.
 ENV GRADWIRE_HOST=0.0.0.0 GRADWIRE_DATA=/data

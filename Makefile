@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-peers test-long lint reference benchmark
+.PHONY: serve test test-peers test-cluster test-long lint reference benchmark
 
 serve: .venv/base
 	$(BIN)/gradwire serve $(OPTIONS)
@@ -12,6 +12,12 @@ test: .venv/dev
 # The tests that need other programs: PyTorch, JAX, Chromium, Node and git.
 test-peers: .venv/dev .venv/peers
 	$(BIN)/pytest tests/peers
+
+# The tests that need PostgreSQL, nginx, Ray and docker compose. The first two runs are the usual tests on other parts.
+test-cluster: .venv/dev .venv/cluster
+	$(BIN)/pytest --postgres tests/server/test_store.py tests/server/test_retries.py tests/server/test_resuming.py tests/endurance/test_kills.py
+	$(BIN)/pytest --cluster tests/server/test_sessions.py tests/server/test_jobs.py tests/server/test_wire.py tests/server/test_channel.py tests/client
+	$(BIN)/pytest tests/cluster
 
 test-long: .venv/dev
 	$(BIN)/pytest --long -s tests/endurance
@@ -34,6 +40,6 @@ benchmark: .venv/peers
 	$(BIN)/python -m compileall -q client server engine
 	touch $@
 
-.venv/dev .venv/peers: .venv/%: .venv/base
+.venv/dev .venv/peers .venv/cluster: .venv/%: .venv/base
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -1,5 +1,56 @@
+# `docker compose up` is one server with a volume. `docker compose --profile cluster up` is described in docs/cluster.md.
+
+x-ray-environment: &ray-environment
+  RAY_AUTH_MODE: token
+  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:-}
+  RAY_USAGE_STATS_ENABLED: "0"
+  # A lost node is noticed in about ten seconds.
+  RAY_health_check_period_ms: "1000"
+  RAY_health_check_timeout_ms: "3000"
+  RAY_health_check_failure_threshold: "5"
+
+x-ray-node: &ray-node
+  profiles: [cluster]
+  build:
+    context: .
+    args: { EXTRAS: "[cluster]" }
+  environment: *ray-environment
+  shm_size: ${RAY_SHM_SIZE:-4gb}
+  init: true
+  restart: unless-stopped
+  healthcheck:
+    test: [CMD, ray, health-check, --address, "ray-head:6379"]
+    interval: 15s
+    timeout: 15s
+    start_period: 60s
+
+x-gradwire-health: &gradwire-health
+  test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/healthz', timeout=3)"]
+  interval: 10s
+  timeout: 5s
+  start_period: 120s
+
+x-api: &api
+  <<: *ray-node
+  # A replica is a Ray node too, with no room for work.
+  command:
+    - sh
+    - -c
+    - ray start --address=ray-head:6379 --num-cpus=0 --memory=0 && exec gradwire serve --ray ray-head:6379
+  environment:
+    <<: *ray-environment
+    GRADWIRE_API_KEYS: ${GRADWIRE_API_KEYS:-}
+    GRADWIRE_DATABASE: postgresql://gradwire:${POSTGRES_PASSWORD:-}@postgres:5432/gradwire
+    GRADWIRE_HOSTS: ${GRADWIRE_HOSTS:-}
+    FORWARDED_ALLOW_IPS: "*" # only nginx reaches it
+  depends_on:
+    postgres: { condition: service_healthy }
+    ray-worker: { condition: service_healthy }
+  healthcheck: *gradwire-health
+
 services:
   gradwire:
+    profiles: [""] # when no profile is named
     build: .
     environment:
       GRADWIRE_API_KEYS: ${GRADWIRE_API_KEYS:-}
@@ -12,11 +63,51 @@ services:
       - data:/data
     stop_grace_period: 60s
     restart: unless-stopped
+    healthcheck: *gradwire-health
+
+  postgres:
+    profiles: [cluster]
+    image: postgres:15
+    environment:
+      POSTGRES_USER: gradwire
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    restart: unless-stopped
     healthcheck:
-      test: ["CMD", "python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/healthz', timeout=3)"]
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, gradwire]
+      interval: 5s
+
+  ray-head:
+    <<: *ray-node
+    command: ray start --head --port=6379 --num-cpus=0 --memory=0 --include-dashboard=false --disable-usage-stats --block
+
+  ray-worker:
+    <<: *ray-node
+    command: ray start --address=ray-head:6379 --block
+    deploy:
+      replicas: ${RAY_WORKERS:-2}
+    depends_on:
+      ray-head: { condition: service_healthy }
+
+  api-1: *api
+  api-2: *api
+
+  nginx:
+    profiles: [cluster]
+    image: nginx:stable
+    ports:
+      - "${GRADWIRE_PUBLISH:-127.0.0.1}:${GRADWIRE_PORT:-8000}:8080"
+    volumes:
+      - ./deploy/nginx.conf:/etc/nginx/conf.d/default.conf:ro
+    restart: unless-stopped
+    depends_on:
+      api-1: { condition: service_healthy, restart: true }
+      api-2: { condition: service_healthy, restart: true }
+    healthcheck:
+      test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8080/healthz"]
       interval: 10s
-      timeout: 5s
-      start_period: 60s
 
 volumes:
   data:
+  postgres:

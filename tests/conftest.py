@@ -1,10 +1,12 @@
+import contextlib
+
 import httpx
 import hypothesis
 import numpy as np
 import pytest
 
 import gradwire as gw
-from support.server import Process
+from support.server import Process, Stores
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -14,6 +16,23 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the endurance tests at full length")
+    parser.addoption("--postgres", action="store_true", help="keep each data folder's sessions in PostgreSQL instead")
+    parser.addoption("--cluster", action="store_true", help="make the shared server a cluster")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _databases(request):
+    with contextlib.ExitStack() as stack:
+        if request.config.getoption("--postgres"):
+            from support.postgres import Postgres
+
+            Stores.postgres = stack.enter_context(Postgres())
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("sqlite") and item.config.getoption("--postgres"):
+        pytest.skip("it is about SQLite's file")
 
 
 @pytest.fixture(scope="session")
@@ -27,8 +46,13 @@ def rng():
 
 
 @pytest.fixture(scope="session")
-def url(tmp_path_factory):
-    with Process(tmp_path_factory.mktemp("server")) as server:
+def url(request, tmp_path_factory):
+    server = Process(tmp_path_factory.mktemp("server"))
+    if request.config.getoption("--cluster"):
+        from support.cluster import Cluster
+
+        server = Cluster(api_keys="")
+    with server:
         yield server.url
 
 

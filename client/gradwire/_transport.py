@@ -1,9 +1,9 @@
 """Messages over HTTP or the channel. A passing failure is retried. Other libraries' errors are translated here."""
 
-import functools
-import os
 import asyncio
+import functools
 import itertools
+import os
 import random
 import re
 import secrets

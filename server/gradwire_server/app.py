@@ -21,24 +21,23 @@ from gradwire_server.routes.dispatch import Dispatcher, no_route
 from gradwire_server.routes.gate import Gate
 from gradwire_server.routes.table import ENDPOINTS
 from gradwire_server.routes.visits import Visit
-from gradwire_server.sessions.service import Service
 
 _NO_SNIFFING = b"x-content-type-options", b"nosniff"
 
 
 class Application(FastAPI):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__(
             title="gradwire", lifespan=Application._living, docs_url=None, redoc_url=None, redirect_slashes=False
         )
-        self._service, self._gate, self._dispatcher = service, Gate(service.settings), Dispatcher(service)
+        self._gate, self._dispatcher = Gate(dispatcher.settings), dispatcher
         self.router.routes[:0] = [
             *(Route(e.path, http.Responder(e, self._gate, self._dispatcher), methods=[e.method]) for e in ENDPOINTS),
             *umbridge.routes(self._gate, self._dispatcher),
             *web.routes(),
         ]
         self.add_exception_handler(HTTPException, http.unrouted)
-        if origins := service.settings.cors_origins:
+        if origins := dispatcher.settings.cors_origins:
             exposed = ["Retry-After", "X-Request-Id"]
             self.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=exposed)
 
@@ -79,7 +78,6 @@ class Application(FastAPI):
 
     @asynccontextmanager
     async def _living(self) -> AsyncIterator[None]:
-        self._service.start()
+        self._dispatcher.start()
         yield
-        await asyncio.to_thread(self._dispatcher.threads.close)
-        self._service.close()
+        await asyncio.to_thread(self._dispatcher.close)

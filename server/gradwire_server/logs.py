@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import orjson
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message", "websocket"}
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message", "websocket", "_ray_timestamp_ns"}
 
 
 class _Lines(logging.Handler):

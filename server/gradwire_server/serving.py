@@ -6,27 +6,42 @@ import socket
 import sys
 import threading
 import time
+from importlib.util import find_spec
 from typing import Any
 
 import uvicorn
 from pydantic import SecretStr
 
+from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.heap import share_one_heap
 from gradwire_engine.model.warm_up import warm_up
 from gradwire_server.app import Application
 from gradwire_server.logs import log_to_stdout
+from gradwire_server.routes.dispatch import Dispatcher
 from gradwire_server.sessions.service import Service
 from gradwire_server.settings import Settings
+from gradwire_server.store.opening import open_store
 
 logger = logging.getLogger("gradwire")
 
 _LARGEST_FRAME = 16 << 20
 
 
+def _dispatcher(settings: Settings) -> Dispatcher:
+    if settings.ray:
+        if not find_spec("ray"):
+            raise GradwireError("--ray needs gradwire's extra 'cluster'")
+        from gradwire_server.cluster.replica import Replica
+
+        return Replica(settings)
+    service = Service(settings, open_store(settings))
+    warm_up()
+    return Dispatcher(settings, service)
+
+
 class _Server(uvicorn.Server):
     def __init__(self, settings: Settings) -> None:
-        self.service = Service(settings)
-        warm_up()
+        self.dispatcher = _dispatcher(settings)
         options: dict[str, Any] = {
             "access_log": False,
             "log_config": None,
@@ -38,7 +53,7 @@ class _Server(uvicorn.Server):
             "timeout_keep_alive": 120,
             "timeout_graceful_shutdown": 5,
         }
-        super().__init__(uvicorn.Config(Application(self.service), settings.host, settings.port, **options))
+        super().__init__(uvicorn.Config(Application(self.dispatcher), settings.host, settings.port, **options))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -47,7 +62,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("stopping")
-        self.service.drain()
+        self.dispatcher.drain()
         await super().shutdown(sockets)
 
 
@@ -65,9 +80,12 @@ class PrivateServer:
 
     def __init__(self, settings: Settings | None = None) -> None:
         """By default it stores nothing, and does not poll, which would hold the caller's interpreter."""
-        settings = settings or Settings(host="127.0.0.1", data=None, api_keys=SecretStr(""), cors_origins=(), linger=0)
+        none = SecretStr("")
+        settings = settings or Settings(
+            host="127.0.0.1", data=None, database=none, ray=None, api_keys=none, cors_origins=(), linger=0
+        )
         self._server = _Server(settings)
-        self.service = self._server.service
+        self.service = self._server.dispatcher.service
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -42,10 +42,15 @@ class Settings(BaseSettings):
     log_level: Literal["info", "warning", "error"] = "info"
 
     data: Path | None = Path("gradwire-data")
+    database: SecretStr = SecretStr("")
     sync: bool = False
     idle_seconds: Seconds = 300
     session_ttl: Seconds | None = None
     tape_seconds: Seconds = 600
+
+    ray: str | None = None
+    hosts: Annotated[int, Field(ge=1, le=1024)] = 2
+    large_session: ByteSize = ByteSize(256 << 20)
 
     api_keys: SecretStr = SecretStr("")
     insecure: bool = False
@@ -78,7 +83,9 @@ class Settings(BaseSettings):
         return keys
 
     @model_validator(mode="after")
-    def _is_guarded(self) -> Self:
+    def _is_sound(self) -> Self:
+        if self.ray and not self.database:
+            raise ValueError("a cluster keeps its sessions in PostgreSQL; set GRADWIRE_DATABASE to its URL")
         if not (is_loopback(self.host) or self.tenants_by_key or self.insecure):
             raise ValueError(
                 f"with no keys, anyone who can reach {self.host!r} could use every session; "

@@ -17,7 +17,7 @@ from gradwire_server.store.folder import PAGE
 from gradwire_server.store.migrations import migrate
 from gradwire_server.store.schema import metadata
 from support.graphs import CLIMB, COUNTER, formulas, node
-from support.server import COMMAND, Calls, Process, eventually, refused, serving
+from support.server import COMMAND, Calls, Process, Stores, eventually, refused, serving
 
 NORMAL = {"kind": "normal"}
 MIXED = [
@@ -49,6 +49,11 @@ def keeper_of(api, session_id):
 
 
 def sql(folder, statement):
+    if database := Stores.settings(folder).get("database"):
+        import psycopg
+
+        with psycopg.connect(database) as connection:
+            return cursor.fetchall() if (cursor := connection.execute(statement)).description else None
     with closing(sqlite3.connect(folder / "gradwire.sqlite")) as connection, connection:
         return connection.execute(statement).fetchall()
 
@@ -140,9 +145,11 @@ def test_the_store_does_not_grow_with_the_steps_and_a_deleted_session_frees_its_
         assert max(sizes) < 1.26 * held
         assert sizes != sorted(sizes)
         session("DELETE")
-        assert api.gauge("gradwire_store_bytes") < held / 10
+        assert sql(tmp_path, "SELECT count(*) FROM pieces") == [(0,)]
+        assert Stores.postgres or api.gauge("gradwire_store_bytes") < held / 10
 
 
+@pytest.mark.sqlite
 def test_space_comes_back_once_a_read_that_held_the_log_has_ended(tmp_path):
     with serving(tmp_path) as api:
         session = table_session(api, 200_000)
@@ -154,6 +161,7 @@ def test_space_comes_back_once_a_read_that_held_the_log_has_ended(tmp_path):
         eventually(lambda: api.gauge("gradwire_store_bytes") < 5e6)
 
 
+@pytest.mark.sqlite
 def test_a_full_disk_undoes_the_change_and_harms_nothing_else(tmp_path):
     with serving(tmp_path) as api:
         small, large = api.session(COUNTER, CLIMB), table_session(api, 20_000)
@@ -178,8 +186,8 @@ def test_a_full_disk_undoes_the_change_and_harms_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     "damage",
     [
-        "UPDATE pieces SET data = zeroblob(length(data)) WHERE session = 'hurt' AND name = 'wide'",
-        "UPDATE pieces SET label = 7 WHERE session = 'hurt' AND name = 'wide'",
+        "UPDATE pieces SET data = substr(data, 2) WHERE session = 'hurt' AND name = 'wide'",
+        "UPDATE pieces SET label = '7' WHERE session = 'hurt' AND name = 'wide'",
         "UPDATE pieces SET name = 'v' WHERE session = 'hurt' AND name = 'wide'",
         "DELETE FROM pieces WHERE session = 'hurt' AND name = 'wide'",
         "DELETE FROM pieces WHERE session = 'hurt'",
@@ -229,6 +237,7 @@ def survivors(content, folder, expected):
 @pytest.mark.parametrize(
     "tree", ["sqlite_autoindex_pieces_1", "sessions", "sqlite_autoindex_sessions_1", "alembic_version"]
 )
+@pytest.mark.sqlite
 def test_damage_to_an_index_or_to_the_list_of_sessions_loses_nothing(crowd, tmp_path, tree):
     folder, expected = crowd
     [(page,)] = sql(folder, f"SELECT rootpage FROM sqlite_schema WHERE name = '{tree}'")
@@ -237,6 +246,7 @@ def test_damage_to_an_index_or_to_the_list_of_sessions_loses_nothing(crowd, tmp_
     assert survivors(content, tmp_path, expected) == len(expected)
 
 
+@pytest.mark.sqlite
 def test_a_session_that_is_in_memory_outlives_damage_to_its_rows(tmp_path):
     nodes, key = [*COUNTER, node("wide", "input", value=[1.5] * 20_000)], {"Idempotency-Key": "k"}
     with serving(tmp_path) as api:
@@ -257,12 +267,14 @@ def test_a_session_that_is_in_memory_outlives_damage_to_its_rows(tmp_path):
         assert api.at("busy")("POST", "/step", key, loss="loss")["steps"] == 1
 
 
+@pytest.mark.sqlite
 def test_a_file_that_was_cut_short_keeps_the_sessions_that_lie_before_the_cut(crowd, tmp_path):
     folder, expected = crowd
     content = (folder / "gradwire.sqlite").read_bytes()
     assert 6 <= survivors(content[: len(content) * 3 // 4], tmp_path, expected) < len(expected)
 
 
+@pytest.mark.sqlite
 def test_a_file_that_is_no_database_or_is_from_a_later_release_is_left_alone(tmp_path):
     with serving(tmp_path):
         pass
@@ -275,6 +287,7 @@ def test_a_file_that_is_no_database_or_is_from_a_later_release_is_left_alone(tmp
     assert (tmp_path / "gradwire.sqlite").read_bytes() == b"not this" * 1000
 
 
+@pytest.mark.sqlite
 def test_a_second_server_on_a_folder_is_refused(tmp_path):
     with serving(tmp_path):
         second = subprocess.run([COMMAND, "serve", "--port", "0", "--data", tmp_path], capture_output=True, text=True)
@@ -289,6 +302,7 @@ def test_the_migrations_make_the_schema():
     engine.dispose()
 
 
+@pytest.mark.sqlite
 def test_a_backup_of_a_running_server_opens(tmp_path):
     (tmp_path / "backup").mkdir()
     with serving(tmp_path / "live", sync=True) as api:
@@ -342,6 +356,7 @@ def test_large_results_of_jobs_do_not_pile_up(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's files")
+@pytest.mark.sqlite
 def test_a_store_that_has_filled_its_disk_can_be_emptied(tmp_path):
     with Process(tmp_path) as server, httpx.Client(base_url=server.url, trust_env=False) as http:
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (12 << 20, 12 << 20))

@@ -1,6 +1,7 @@
 """Servers to test: `gradwire serve` as a process of its own, or one on a thread of this process."""
 
 import contextlib
+import hashlib
 import os
 import socket
 import subprocess
@@ -16,6 +17,17 @@ from gradwire_server.settings import Settings
 COMMAND = str(Path(sys.executable).with_name("gradwire"))
 
 
+class Stores:
+    postgres = None
+
+    @classmethod
+    def settings(cls, folder):
+        """A database in the folder's place, if the tests are run so."""
+        if cls.postgres and folder:
+            return {"database": cls.postgres.database(hashlib.sha1(bytes(folder)).hexdigest())}
+        return {}
+
+
 class Process:
     """It can be ended and started again, on the same port and folder."""
 
@@ -24,6 +36,7 @@ class Process:
             port = probe.getsockname()[1]
         self.url, self.data, self.log = f"http://127.0.0.1:{port}", folder / "data", folder / "log"
         self._command = [command, "serve", "--port", str(port), "--data", str(self.data)]
+        settings = Stores.settings(self.data) | settings
         self._environment = os.environ | {f"GRADWIRE_{name.upper()}": str(value) for name, value in settings.items()}
 
     def __enter__(self):
@@ -94,7 +107,7 @@ def refused(reply, status):
 @contextlib.contextmanager
 def serving(data=None, **settings):
     """Calls to a server in this process, with its `url` and its `service`."""
-    server = PrivateServer(Settings(data=data, linger=0, **settings))
+    server = PrivateServer(Settings(data=data, linger=0, **Stores.settings(data) | settings))
     try:
         with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:
             api = Calls(http)

@@ -5,13 +5,22 @@ from typing import Annotated
 
 import typer
 
-from gradwire.cli import fit, run, serve, sessions
+from gradwire.cli import copy, fit, run, serve, sessions
 from gradwire.cli.reporting import reporting
 
 __all__ = ["main"]
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (serve.serve, fit.fit, run.run, sessions.sessions, sessions.delete, sessions.save, sessions.load):
+for _command in (
+    serve.serve,
+    fit.fit,
+    run.run,
+    sessions.sessions,
+    sessions.delete,
+    sessions.save,
+    sessions.load,
+    copy.copy,
+):
     _app.command()(reporting(_command))
 
 

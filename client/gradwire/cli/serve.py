@@ -19,6 +19,8 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8000")] = None,
     data: Annotated[Path | None, typer.Option(help="Where sessions are stored.", show_default="gradwire-data")] = None,
+    database: Annotated[str | None, typer.Option(metavar="URL", help="Store them in PostgreSQL instead.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Keep sessions on this Ray cluster.")] = None,
     threads: Annotated[
         int | None, typer.Option(help="Threads that share a large call.", show_default="all cores")
     ] = None,
@@ -30,6 +32,8 @@ def serve(
         "host": host,
         "port": port,
         "data": data,
+        "database": database,
+        "ray": ray,
         "threads": threads,
         "sync": sync or None,
         "insecure": insecure or None,

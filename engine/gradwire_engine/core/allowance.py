@@ -23,6 +23,8 @@ class Limits(NamedTuple):
 
 
 _USUAL = Limits()
+UNBOUNDED = Limits(2**62, 2**62, 2**62)
+"""For what was accepted earlier, which must open even if the limits have been lowered since."""
 
 
 class TooSlow(Exception):

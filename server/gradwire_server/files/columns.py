@@ -1,10 +1,10 @@
 """Fills a graph's inputs from a table's columns."""
 
-from gradwire_engine.core.budget import Claim
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from gradwire_engine.core.budget import Claim
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming, unknown
 from gradwire_server.files.labels import codes_of

@@ -1,11 +1,9 @@
 """CSV, as people save it."""
 
-from gradwire_server.files.rows import RowChecks
 import codecs
 import csv
 import io
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ from typing import Any, NamedTuple
 from gradwire_engine.core.allowance import current_allowance
 from gradwire_engine.core.errors import GraphError, quote, suggestion
 from gradwire_server.files.headers import places_of
+from gradwire_server.files.rows import RowChecks
 from gradwire_server.files.tables import Mark, Table, bad_table
 from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.problems import UnreadableError

@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_server.files.tables import bad_table
 
-_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|mittelwert|median)\s*:?\s*", re.IGNORECASE)
+_SUMMARY = re.compile(
+    r"\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|mittelwert|median)\s*:?\s*", re.IGNORECASE
+)
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+−.]?\d").match
 _FOOTER_ROWS = 8
 
@@ -29,7 +31,9 @@ class RowChecks:
             raise bad_table(f"only some rows start with '#', so row {number} may be a comment; remove those that are")
         if len(row) < self._needed or (self._separator == " " and not row[self._width - 1]):
             absent = min(place for place in (*self._used, self._width - 1) if place >= min(len(row), self._needed - 1))
-            raise bad_table(f"row {number}, column {quote(self._headers[absent])}: the value is missing; the row is too short")
+            raise bad_table(
+                f"row {number}, column {quote(self._headers[absent])}: the value is missing from a short row"
+            )
         if len(row) > self._width:
             self._check_long(number, row)
         elif self._separator == "," and self._needed < self._width:

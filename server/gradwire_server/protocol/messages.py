@@ -17,7 +17,8 @@ from gradwire_server.protocol.problems import Problem
 NodeData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Node"})]
 Tensors: TypeAlias = dict[str, TensorData]
 Gradients: TypeAlias = dict[str, Annotated[Any, WithJsonSchema({"x-schema": "Gradient"})]]
-SessionId: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$")]
+SESSION_ID = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
+SessionId: TypeAlias = Annotated[str, Field(pattern=SESSION_ID)]
 JobRequest: TypeAlias = Annotated[Train | Minimize | LeastSquares, Field(discriminator="kind")]
 JobStatus: TypeAlias = Literal["running", "done", "failed", "cancelled"]
 

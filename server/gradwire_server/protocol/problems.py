@@ -20,6 +20,10 @@ class NotFoundError(GradwireError, LookupError):
     code = "not_found"
 
 
+class UnknownSessionError(NotFoundError):
+    code = "unknown_session"
+
+
 class WrongMethodError(GradwireError):
     code = "wrong_method"
 
@@ -65,10 +69,10 @@ class StorageError(BusyError):
     retry_after = 300
 
 
-class RepairedError(StorageError):
-    """The store's file was damaged, and has been rebuilt from all that could be read."""
+class ReplacedError(StorageError):
+    """Another server has taken this one's place at the store."""
 
-    code = "repaired"
+    code = "replaced"
     retry_after = 1
 
 
@@ -87,7 +91,6 @@ _STATUSES: dict[type[GradwireError], int] = {
     QuotaError: 429,
     BusyError: 503,
     StorageError: 503,
-    RepairedError: 503,
 }
 
 
@@ -105,7 +108,7 @@ class Problem(Report):
 
     @classmethod
     def of(cls, error: GradwireError) -> "Problem":
-        status = _STATUSES.get(type(error), 500)
+        status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
         return cls(
             status=status,
             title=HTTPStatus(status).phrase,

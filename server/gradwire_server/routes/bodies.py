@@ -7,7 +7,6 @@ import math
 import re
 import zlib
 from collections.abc import Mapping
-from email.message import Message
 from typing import Self
 
 from starlette.types import Receive

@@ -1,17 +1,17 @@
 """Calls that compute."""
 
+from gradwire_engine.runtime.team import Team
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, endpoint
 from gradwire_server.sessions import changes, reads
 from gradwire_server.sessions.session import Session
-from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.sessions.terms import Terms
 
 
 @endpoint("POST", "/v1/evaluate")
-def evaluate(tenant: Tenant, body: m.EvaluateRequest) -> m.EvaluateReply:
+def evaluate(team: Team, body: m.EvaluateRequest) -> m.EvaluateReply:
     """Compute values or any derivative on a graph that comes with the call. Nothing is kept."""
-    return reads.evaluate(body, tenant.team)
+    return reads.evaluate(body, team)
 
 
 @endpoint("POST", f"{SESSION}/forward", may_be_quick=True)

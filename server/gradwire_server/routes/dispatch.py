@@ -1,10 +1,13 @@
 """Runs an endpoint for any way in: on the event loop if it is known to be quick, else on a thread."""
 
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from xxhash import xxh3_128
+
 from gradwire_engine.core.allowance import Allowance, TooSlow
+from gradwire_engine.core.budget import BUDGET
 from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, quote, suggestion
 from gradwire_engine.core.validation import read
 from gradwire_server.protocol.codecs import Bytes, File, encode_json
@@ -16,6 +19,7 @@ from gradwire_server.routes.table import BY_NAME, ENDPOINTS, Endpoint
 from gradwire_server.sessions.receipts import Repeated
 from gradwire_server.sessions.service import Service
 from gradwire_server.sessions.terms import Terms
+from gradwire_server.settings import Settings
 
 R = TypeVar("R")
 
@@ -37,16 +41,17 @@ class Call(NamedTuple):
     gone: Callable[[], Awaitable[object]]
     """Returns when the caller has left."""
     scheme: str = "http"
+    digest: bytes = b""
+    """Its fingerprint, if that was taken elsewhere."""
 
-    def terms(self) -> Terms:
-        def request() -> Iterable[Bytes]:
-            """Its digest is stored, so later releases must give the same bytes."""
-            options = sorted(item for item in self.query.items() if item[0] not in ("wait", "tensors"))
-            return encode_json(
-                [self.endpoint.method, self.endpoint.path.format_map(self.path), options]
-            ), self.content()
-
-        return Terms(self.headers, request)
+    def fingerprint(self) -> bytes:
+        """It is stored, so later releases must give the same bytes."""
+        if self.digest:
+            return self.digest
+        options = sorted(item for item in self.query.items() if item[0] not in ("wait", "tensors"))
+        digest = xxh3_128(encode_json([self.endpoint.method, self.endpoint.path.format_map(self.path), options]))
+        digest.update(self.content())
+        return digest.digest()
 
 
 class Ask(Protocol):
@@ -56,10 +61,26 @@ class Ask(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, service: Service) -> None:
-        self.service, self.settings = service, service.settings
-        self._limits, self.threads = service.settings.limits, Threads(service.settings)
+    def __init__(self, settings: Settings, service: Service | None) -> None:
+        """Without a service, it answers only what needs no session."""
+        BUDGET.total = settings.max_memory or BUDGET.total
+        self.settings, self.service, self._is_draining = settings, service, False
+        self._limits, self.threads = settings.limits, Threads(settings)
         self.metrics = Metrics(service, self.threads)
+
+    def start(self) -> None:
+        if self.service:
+            self.service.start()
+
+    def drain(self) -> None:
+        self._is_draining = True
+        if self.service:
+            self.service.drain()
+
+    def close(self) -> None:
+        self.threads.close()
+        if self.service:
+            self.service.close()
 
     async def answer(self, call: Call, encode: Callable[[object, Encoding], R]) -> R:
         """Decoding and encoding run where the handler does, since a large tensor makes them slow too."""
@@ -75,7 +96,7 @@ class Dispatcher:
             except Repeated as repeated:
                 return encode(repeated.reply, query)
 
-        try:
+        with within_memory_and_stack():
             if endpoint.is_async:
                 given = arguments() if call.size <= SMALL_BODY else await self._offload(call, arguments)
                 return encode(await endpoint.handler(**given), query)
@@ -86,20 +107,18 @@ class Dispatcher:
                 except TooSlow:
                     pass
             return await self._offload(call, answered)
-        except MemoryError:
-            raise LimitError("the server has too little memory for this call") from None
-        except RecursionError:
-            raise GraphError("the request nests too deeply", code="too_deep") from None
 
     def _offload(self, call: Call, work: Callable[[], R]) -> Awaitable[R]:
         return self.threads.run(work, call.tenant, call.path.get("id", ""), call.gone)
 
     def _argument(self, name: str, call: Call, query: Encoding) -> Any:
         match name:
-            case "session":
+            case "session" if self.service:
                 return self.service.tenants[call.tenant][call.path["id"]]
-            case "tenant":
+            case "tenant" if self.service:
                 return self.service.tenants[call.tenant]
+            case "tenants" | "team":
+                return getattr(self.service, name)
             case "origin":
                 return f"{call.scheme}://{call.headers.get(b'host', b'localhost').decode('latin-1')}"
             case "ask":
@@ -108,17 +127,28 @@ class Dispatcher:
                 assert call.endpoint.body is not None
                 return body if isinstance(body := call.body(), File) else read(call.endpoint.body, body)
             case "terms":
-                return call.terms()
+                return Terms(call.headers, call.fingerprint)
             case "offload":
                 return lambda work: self._offload(call, work)
-        servers = {"tenants": self.service.tenants, "settings": self.settings, "metrics": self.metrics}
+        servers = {"settings": self.settings, "metrics": self.metrics}
         return {**servers, "tenant_name": call.tenant, "query": query, **call.path}[name]
 
     async def _asked(self, call: Call, handler: Callable[..., object], /, **query: object) -> object:
-        if self.service.is_draining.is_set():
+        if self._is_draining:
             return None
         other = call._replace(endpoint=BY_NAME[handler.__name__], query={key: str(x) for key, x in query.items()})
         return await self.answer(other, lambda reply, _: reply)
+
+
+class within_memory_and_stack:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, MemoryError):
+            raise LimitError("the server has too little memory for this call") from None
+        if isinstance(error, RecursionError):
+            raise GraphError("the request nests too deeply", code="too_deep") from None
 
 
 def methods_of(path: str) -> list[str]:

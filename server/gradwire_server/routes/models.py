@@ -20,14 +20,14 @@ def publish_model(tenant: Tenant, id: str, name: str, terms: Terms, body: m.Sign
 
     url = origin + (SECRET_ROOT if tenant.grounds.settings.api_keys else "")
     with tenant.models.changing() as taken:
-        return tenant.visit(id, lambda session: publish(session.keeper, terms, name, body, taken, url))
+        return tenant.visit(id, lambda there: publish(there[id].keeper, terms, name, body, taken, url))
 
 
 @endpoint("DELETE", f"{SESSION}/models/{{name}}")
 def withdraw_model(tenant: Tenant, id: str, name: str, terms: Terms) -> m.Changed:
     """Withdraw a model, which revokes its URL."""
     with tenant.models.changing():
-        return tenant.visit(id, lambda session: withdraw(session.keeper, terms, name))
+        return tenant.visit(id, lambda there: withdraw(there[id].keeper, terms, name))
 
 
 class Visitor(Record):

@@ -20,6 +20,6 @@ def list_ops() -> m.Catalogue:
 
 
 @endpoint("GET", "/metrics")
-async def read_metrics(metrics: Metrics) -> Text:
+def read_metrics(metrics: Metrics) -> Text:
     """For Prometheus."""
     return Text(metrics.text(), MEDIA_TYPE)

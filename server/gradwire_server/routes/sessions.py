@@ -4,7 +4,6 @@ from gradwire_engine.core.errors import GraphError
 from gradwire_engine.graph.export import as_dot, as_text
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Model
-from gradwire_engine.model.snapshot import forked
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, TSV, File
 from gradwire_server.protocol.drawing import SVG, svg_of
@@ -13,7 +12,7 @@ from gradwire_server.sessions import changes
 from gradwire_server.sessions.checkpoints import checkpoint_of, model_from
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
-from gradwire_server.sessions.terms import Terms
+from gradwire_server.sessions.terms import UNCONDITIONAL, Terms
 from gradwire_server.sessions.uploads import tensors_in
 from gradwire_server.settings import Settings
 
@@ -22,27 +21,22 @@ from gradwire_server.settings import Settings
 def create_session(tenant: Tenant, terms: Terms, body: m.NewSession | File, query: m.Restoring) -> m.SessionInfo:
     """Open a session on a graph, or from a checkpoint."""
     if isinstance(body, File):
-        return tenant.open(terms, query, lambda: model_from(body.content, tenant.team))
+        return tenant.open(terms, query, lambda: model_from(body.content))
     for name in query.model_fields_set & m.SessionOptions.model_fields.keys():
         raise GraphError(f"{name} goes in the body, unless that is a checkpoint")
-    return tenant.open(terms, body, lambda: Model(Graph(body.nodes, body.dtype), body.seed, tenant.team))
+    return tenant.open(terms, body, lambda: Model(Graph(body.nodes, body.dtype), body.seed))
 
 
 @endpoint("POST", f"{SESSION}/fork", 201)
 def fork_session(tenant: Tenant, id: str, terms: Terms, body: m.SessionOptions) -> m.SessionInfo:
     """Open a copy of a session as it is now, without its jobs."""
-
-    def copy(model: Model) -> Model:
-        terms.check(tenant[id].keeper.version)
-        return forked(model)
-
-    return tenant.open(terms, body, lambda: tenant[id].keeper.read(copy))
+    return tenant.open(terms, body, lambda: tenant.visit(id, lambda there: there[id].copy(terms)))
 
 
 @endpoint("GET", f"{SESSION}/checkpoint", files=[SAFETENSORS])
 def read_checkpoint(session: Session) -> File:
     """One safetensors file with the tensors, and all else that going on needs."""
-    return File(checkpoint_of(session.keeper.read(forked)), SAFETENSORS)
+    return File(checkpoint_of(session.copy(UNCONDITIONAL)), SAFETENSORS)
 
 
 @endpoint("GET", "/v1/sessions")

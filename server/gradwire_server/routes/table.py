@@ -1,8 +1,8 @@
 """The table of endpoints, from which both the application and its OpenAPI document are made.
 
 A handler's parameters say what it needs: the caller's `tenant` or `tenant_name`, all `tenants`, the `session`, the
-`terms` of a change, a `body`, a `query`, a name in its path, the server's `origin`, `settings` or `metrics`; and, if
-it is a coroutine, `offload` for what may block, or `ask` for another endpoint's reply.
+`terms` of a change, a `body`, a `query`, or a name in its path; the server's `origin`, `team`, `settings` or `metrics`;
+and, if it is a coroutine, `offload` for what may block, or `ask` for another endpoint's reply.
 """
 
 import functools

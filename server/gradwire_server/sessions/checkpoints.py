@@ -12,7 +12,6 @@ from gradwire_engine.core.memory import frozen
 from gradwire_engine.core.validation import Record
 from gradwire_engine.model import snapshot
 from gradwire_engine.model.model import Model
-from gradwire_engine.runtime.team import Team
 from gradwire_server.files.archives import safetensors_arrays
 from gradwire_server.protocol.codecs import JSON, Bytes, decode, encode_json
 from gradwire_server.protocol.problems import UnreadableError
@@ -47,7 +46,7 @@ def checkpoint_of(model: Model) -> bytes:
         return safetensors.numpy.save(arrays, {_KEY: description})
 
 
-def model_from(content: Bytes, team: Team) -> Model:
+def model_from(content: Bytes) -> Model:
     arrays = safetensors_arrays(content)
     # The library, which has checked the header, gives the metadata only of a file on disk.
     header = orjson.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
@@ -60,4 +59,4 @@ def model_from(content: Bytes, team: Team) -> Model:
     for name in sorted(set(description.tensors) - arrays.keys()):
         raise GraphError(f"the tensor {quote(name)} is missing")
     named = {_UNESCAPED.get(name, name): frozen(array) for name, array in arrays.items()}
-    return snapshot.restored(description.head, description.graph, named, team)
+    return snapshot.restored(description.head, description.graph, named, None)

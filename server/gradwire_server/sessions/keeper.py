@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from gradwire_engine.core.allowance import Allowance, Limits, take_time
+from gradwire_engine.core.allowance import UNBOUNDED, Allowance, take_time
 from gradwire_engine.core.errors import BusyError, GradwireError, quote
 from gradwire_engine.core.validation import read
 from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Bookmark, Solver
 from gradwire_server.protocol.messages import JobInfo, JobRequest, NewJob
-from gradwire_server.protocol.problems import ConflictError, NotFoundError, Problem, StorageError
+from gradwire_server.protocol.problems import ConflictError, Problem, StorageError, UnknownSessionError
 from gradwire_server.sessions.contents import Contents
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.ids import new_id
@@ -26,8 +26,6 @@ from gradwire_server.store.schema import Listing
 R = TypeVar("R")
 
 logger = logging.getLogger("gradwire")
-
-_UNBOUNDED = Limits(2**62, 2**62, 2**62)  # what was stored opens, even if the limits have been lowered since
 
 
 class Keeper:
@@ -54,6 +52,11 @@ class Keeper:
     @property
     def is_in_memory(self) -> bool:
         return self.residence.contents is not None
+
+    @property
+    def size(self) -> int:
+        """Of what it has in memory."""
+        return contents.model.size if (contents := self.residence.contents) else 0
 
     # Calls
 
@@ -137,6 +140,22 @@ class Keeper:
             self._is_closed, self.residence.contents = True, None
         self.stop_job(to_resume=False)  # one that began in between
 
+    @contextmanager
+    def leaving(self) -> Iterator[None]:
+        """The session is another's if the block, which should save it, succeeds. Its job goes on when it is loaded."""
+        if job := self.stop_job(to_resume=True):
+            job.join()
+        with self._turns.changing:
+            self._check_open()
+            if self._job not in (None, job):
+                raise BusyError("a job has just begun")
+            try:
+                yield
+                self._is_closed = True
+            finally:
+                self._grounds.jobs.discard(job.id if job else "")
+                self._job = self.residence.contents = None
+
     # What a job needs
 
     @contextmanager
@@ -193,7 +212,7 @@ class Keeper:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise NotFoundError(f"session {quote(self.listing.id)} was deleted", code="unknown_session")
+            raise UnknownSessionError(f"session {quote(self.listing.id)} was deleted")
 
     def _ready_to_change(self, terms: Terms) -> Contents:
         contents = self._contents()
@@ -217,7 +236,7 @@ class Keeper:
         take_time()
         with self._loading:
             if self.residence.contents is None:
-                with Allowance(_UNBOUNDED):
+                with Allowance(UNBOUNDED):
                     contents = self.residence.loaded()
                     resumed = self._resumed(contents) if contents.unfinished else None
                 if resumed:  # its first turn comes after the one that this is in

@@ -51,8 +51,9 @@ class Residence:
         def settle() -> None:
             self._saved = listing
 
-        if (contents := self.contents) and not self._is_erased:  # a job saves outside of any turn
-            contents.save(transaction, listing := self.listing)
+        listing, contents = self.listing, self.contents
+        if not self._is_erased:  # a job saves outside of any turn
+            contents.save(transaction, listing) if contents else transaction.run("put_listing", [listing])
             transaction.afterwards.append(settle)
 
     def erase(self, transaction: Transaction) -> None:

@@ -5,8 +5,10 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+
+from sqlalchemy import ColumnElement, true
 
 from gradwire_engine.core.allowance import Allowance, TooSlow
 from gradwire_engine.core.budget import BUDGET
@@ -20,7 +22,7 @@ from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.sessions.terms import UNCONDITIONAL
 from gradwire_server.settings import KEYLESS_TENANT, Settings
 from gradwire_server.store.database import Store
-from gradwire_server.store.folder import Folder
+from gradwire_server.store.schema import Listing
 
 logger = logging.getLogger("gradwire")
 
@@ -29,14 +31,21 @@ _ROUNDS_A_TRIM = 10
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.is_draining = settings, threading.Event()
-        BUDGET.total = settings.max_memory or BUDGET.total
-        self.store = Store(Folder(settings.data, sync=settings.sync)) if settings.data else None
-        team, stored = Team(settings.threads), self.store.listings if self.store else []
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store | None,
+        own: ColumnElement[bool] | None = None,
+        team: Team | None = None,
+        tenant_type: Callable[[Grounds, list[Listing]], Tenant] = Tenant,
+    ) -> None:
+        """`own` says which of the store's sessions are this one's; by default, all."""
+        self.settings, self.store, self.is_draining = settings, store, threading.Event()
+        self.team = team = team or Team(settings.threads)
+        stored = store.listings(true() if own is None else own) if store else []
         self.tenants = {
-            name: Tenant(
-                Grounds(name, settings, team, self.store, self.is_draining),
+            name: tenant_type(
+                Grounds(name, settings, team, store, self.is_draining),
                 [listing for listing in stored if listing.tenant == name],
             )
             for name in set(settings.tenants_by_key.values()) or [KEYLESS_TENANT]

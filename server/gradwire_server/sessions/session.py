@@ -10,6 +10,7 @@ from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.export import op_of
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.snapshot import forked
 from gradwire_server.protocol import messages as m
 from gradwire_server.sessions.keeper import Keeper
 from gradwire_server.sessions.publishing import published_by
@@ -50,6 +51,13 @@ class Session:
 
     def describe(self) -> m.SessionInfo:
         return self.keeper.read(lambda model: self._info(model, self.keeper.version))
+
+    def copy(self, terms: Terms) -> Model:
+        def copied(model: Model) -> Model:
+            terms.check(self.keeper.version)
+            return forked(model)
+
+        return self.keeper.read(copied)
 
     def graph(self) -> Graph:
         return self.keeper.read(lambda model: model.graph)

@@ -1,17 +1,23 @@
 """One tenant's sessions. Nothing here can reach another's."""
 
-from typing import TypeVar
 import heapq
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
+from typing import TypeVar
 
 from gradwire_engine.core.errors import quote
 from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
-from gradwire_server.protocol.problems import ConflictError, NotFoundError, QuotaError, StorageError
+from gradwire_server.protocol.problems import (
+    ConflictError,
+    NotFoundError,
+    QuotaError,
+    StorageError,
+    UnknownSessionError,
+)
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.ids import new_id
 from gradwire_server.sessions.keeper import Keeper
@@ -21,7 +27,7 @@ from gradwire_server.sessions.residence import Residence
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tapes import Tapes
 from gradwire_server.sessions.terms import Terms
-from gradwire_server.store.database import Transaction
+from gradwire_server.store.database import Store, Transaction
 from gradwire_server.store.schema import Listing
 from gradwire_server.store.shelf import Shelf
 
@@ -34,56 +40,53 @@ _OWN_SHELF = ""  # no session's id; it holds the receipts for opening and deleti
 
 class Tenant:
     def __init__(self, grounds: Grounds, stored: Iterable[Listing]) -> None:
-        self.grounds, self.name, self.team = grounds, grounds.tenant, grounds.team
+        self.grounds, self.name = grounds, grounds.tenant
         self._sessions = {listing.id: self._session(Residence(grounds, listing, durable=True)) for listing in stored}
         self._lock = threading.Lock()
         self._shelf, self._receipts = self._stored_receipts()
-        self.models = Catalogue(self.listings)
+        self.models = Catalogue(self._publishers)
 
     def __getitem__(self, session_id: str) -> Session:
         try:
             session = self._sessions[session_id]
         except KeyError:
-            raise NotFoundError(f"there is no session {quote(session_id)}", code="unknown_session") from None
+            raise UnknownSessionError(f"there is no session {quote(session_id)}") from None
         session.keeper.used = time.monotonic()
         return session
 
     def sessions(self) -> list[Session]:
         return list(self._sessions.values())
 
-    def listings(self) -> list[Listing]:
-        return [session.keeper.listing for session in self.sessions()]
-
-    def visit(self, session_id: str, work: Callable[[Session], R]) -> R:
-        """For a call that concerns both the tenant and a session, which on a cluster may be in different places."""
-        return work(self[session_id])
+    def visit(self, session_id: str, work: Callable[["Tenant"], R]) -> R:
+        """`work` gets this tenant where it has the session, which on a cluster may be in another process."""
+        return work(self)
 
     def page(self, after: str, limit: int) -> m.SessionPage:
         """Sessions in the order of their ids."""
-        sessions = self._sessions.copy()
-        ids = heapq.nsmallest(limit + 1, (key for key in sessions if key > after))
-        following = ids[limit - 1] if len(ids) > limit else None
-        return m.SessionPage(sessions=[sessions[key].summary() for key in ids[:limit]], next=following)
+        found = self._summaries(after, limit + 1)
+        return m.SessionPage(sessions=found[:limit], next=found[limit - 1].id if len(found) > limit else None)
 
     def open(self, terms: Terms, options: m.SessionOptions, make: Callable[[], Model]) -> m.SessionInfo:
         session_id = options.id or new_id()
         with self._lock:
             self._check_new(terms, session_id)
         model, ttl = make(), options.ttl or self.grounds.settings.session_ttl
+        model.team = self.grounds.team
         listing = Listing(self.name, session_id, 1, model.descent.steps, model.graph.dtype, ttl)
+        listing = listing._replace(owner=self._owner_for(session_id, model) if options.durable else None)
         session = self._session(Residence(self.grounds, listing, options.durable, model))
         reply = session.describe()
         with self._lock:
             self._check_new(terms, session_id)
-            self._commit(terms, reply, session.keeper, session.keeper.residence.save)
-            self._sessions[session_id] = session
+            self._commit(terms, reply, session.keeper.residence.store, session.keeper.residence.save)
+            self._keep(session)
         return reply
 
     def delete(self, terms: Terms, session_id: str) -> None:
         with self._lock:
             self._receipts.refuse_repeat(terms)
         try:
-            self.remove(self[session_id], terms)
+            self._delete(terms, session_id)
         except NotFoundError:
             with self._lock:
                 self._receipts.refuse_repeat(terms)  # a twin of this request may just have won
@@ -91,15 +94,37 @@ class Tenant:
 
     def remove(self, session: Session, terms: Terms) -> None:
         store = session.keeper.residence.store
-        with session.keeper.closing(terms), self._lock:
-            if store:
-                store.flush()  # so that the log has room, even on a full disk
-            self._commit(terms, None, session.keeper, session.keeper.residence.erase)
+        with store.freeing() if store else nullcontext(), session.keeper.closing(terms), self._lock:
+            self._commit(terms, None, store, session.keeper.residence.erase)
             del self._sessions[session.id]
         if session.keeper.listing.models:
             self.models.refresh()
-        if store:
-            store.shrink()
+
+    # What a cluster's hosts do otherwise
+
+    def _publishers(self) -> list[Listing]:
+        return [session.keeper.listing for session in self.sessions() if session.keeper.listing.models]
+
+    def _summaries(self, after: str, limit: int) -> list[m.SessionSummary]:
+        sessions = self._sessions.copy()
+        return [sessions[key].summary() for key in heapq.nsmallest(limit, (key for key in sessions if key > after))]
+
+    def _has(self, session_id: str) -> bool:
+        return session_id in self._sessions
+
+    def _count(self) -> int:
+        return len(self._sessions)
+
+    def _owner_for(self, session_id: str, model: Model) -> str | None:
+        return None
+
+    def _keep(self, session: Session) -> None:
+        self._sessions[session.id] = session
+
+    def _delete(self, terms: Terms, session_id: str) -> None:
+        self.remove(self[session_id], terms)
+
+    # Helpers
 
     def _session(self, residence: Residence) -> Session:
         return Session(
@@ -109,15 +134,15 @@ class Tenant:
 
     def _check_new(self, terms: Terms, session_id: str) -> None:
         self._receipts.refuse_repeat(terms)
-        if session_id in self._sessions:
+        if self._has(session_id):
             raise ConflictError(f"there is a session {quote(session_id)} already", code="session_exists")
-        if len(self._sessions) >= self.grounds.settings.max_sessions:
-            detail = f"you have {len(self._sessions):,} sessions, which is the limit; delete some"
+        if (count := self._count()) >= self.grounds.settings.max_sessions:
+            detail = f"you have {count:,} sessions, which is the limit; delete some"
             raise QuotaError(detail, code="too_many_sessions").after(300)
 
-    def _commit(self, terms: Terms, reply: object, keeper: Keeper, write: Callable[[Transaction], None]) -> None:
+    def _commit(self, terms: Terms, reply: object, store: Store | None, write: Callable[[Transaction], None]) -> None:
         receipts = self._receipts.add(terms, reply)
-        if (shelf := self._shelf) and keeper.is_durable:
+        if (shelf := self._shelf) and store:
 
             def with_receipts(transaction: Transaction) -> None:
                 write(transaction)
@@ -125,7 +150,7 @@ class Tenant:
                     shelf.write(transaction, self._receipts.all() if shelf.is_in_doubt else receipts)
 
             try:
-                shelf.store.commit(with_receipts)
+                store.commit(with_receipts)
             except BaseException:
                 self._receipts.withdraw(terms)
                 raise

@@ -3,21 +3,17 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
-
-from xxhash import xxh3_128
+from collections.abc import Callable, Mapping
 
 from gradwire_engine.core.errors import GraphError, quote
-from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.problems import StaleError
 
 _LONGEST_KEY = 255
 
 
 class Terms:
-    def __init__(self, headers: Mapping[bytes, bytes], request: Callable[[], Iterable[Bytes]]) -> None:
-        """`request` gives the bytes that tell this request from any other."""
-        self._headers, self._request, self._arrival = headers, request, time.time()
+    def __init__(self, headers: Mapping[bytes, bytes], fingerprint: Callable[[], bytes]) -> None:
+        self._headers, self._fingerprint, self._arrival = headers, fingerprint, time.time()
         key = headers.get(b"idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:
             raise GraphError(f"an idempotency key has 1 to {_LONGEST_KEY} characters, got {len(key)}")
@@ -25,10 +21,11 @@ class Terms:
 
     @functools.cached_property
     def fingerprint(self) -> bytes:
-        digest = xxh3_128()
-        for part in self._request():
-            digest.update(part)
-        return digest.digest()
+        """What tells this request from any other."""
+        return self._fingerprint()
+
+    def without_key(self) -> "Terms":
+        return Terms({name: value for name, value in self._headers.items() if name == b"if-match"}, bytes)
 
     @property
     def first_sent(self) -> float:
@@ -46,4 +43,4 @@ class Terms:
                 raise StaleError(f"the session is at version {version}, and If-Match asks for {quote(asked)}")
 
 
-UNCONDITIONAL = Terms({}, lambda: ())
+UNCONDITIONAL = Terms({}, bytes)

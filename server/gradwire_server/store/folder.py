@@ -1,8 +1,6 @@
 """A data folder: its lock, its SQLite file, and that file's upkeep."""
 
-import errno
 import fcntl
-import logging
 import os
 import sqlite3
 import threading
@@ -11,16 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, create_engine, event
-from sqlalchemy.exc import DBAPIError
 
-from gradwire_server.protocol.problems import RepairedError, StorageError
-from gradwire_server.store.salvage import repair
-
-logger = logging.getLogger("gradwire")
+from gradwire_server.protocol.problems import StorageError
 
 FILE = "gradwire.sqlite"
 PAGE = 16 << 10  # writes a large tensor twice as fast as the default does
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _GROWTH = 128 << 10
 
 
@@ -85,24 +78,6 @@ class Folder:
         """Give some free pages back to the file system, and say whether more are left."""
         cursor.executescript("PRAGMA incremental_vacuum(500)")
         return bool(cursor.execute("PRAGMA freelist_count").fetchone()[0])
-
-    def answer_to(self, error: BaseException) -> StorageError:
-        """What to tell the caller, once any damage is repaired. No one may be writing."""
-        cause = error.orig if isinstance(error, DBAPIError) else error
-        name = getattr(cause, "sqlite_errorname", "")
-        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            try:
-                repair(self.path / FILE)
-            except (sqlite3.Error, OSError) as failure:
-                return StorageError(f"the server's store is damaged: {failure}; restore a backup", code="damaged")
-            logger.warning("the store is repaired; the damaged file is kept beside it")
-            return RepairedError("the server's store was damaged and is repaired; nothing was changed, so try again")
-        # SQLite reports a quota, or a limit on a file's size, as a write that failed.
-        if name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE") or getattr(cause, "errno", None) in _NO_ROOM:
-            return StorageError(
-                "the server's disk is full or takes no writes, so nothing was changed", code="disk_full"
-            )
-        return StorageError(f"the server could not use its store, so nothing was changed: {cause}")
 
     def close(self) -> None:
         self.engine.dispose()

@@ -15,13 +15,13 @@ from gradwire_server.store.schema import FORMAT, SEAL, checksum_of, format_versi
 _UNREADABLE = (sqlite3.DatabaseError, ValueError, TypeError, MemoryError)  # a damaged row can be anything
 
 
-def repair(file: Path) -> None:
-    """In one transaction, so that other connections see all of it or none. The file as it was is kept beside it."""
+def repair(file: Path) -> bool:
+    """Whether it was needed. Other connections see all of it or none. The file as it was is kept beside it."""
     spare = file.with_name("rebuilt.sqlite")
     with closing(sqlite3.connect(file)) as damaged:
         with suppress(sqlite3.DatabaseError):
             if damaged.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]:
-                return  # another caller met the damage first
+                return False  # another caller met the damage first
         damaged.execute("PRAGMA writable_schema = ON")  # under which a file that was cut short opens
         _check_format(damaged)
         try:
@@ -33,6 +33,7 @@ def repair(file: Path) -> None:
                 sound.backup(damaged)
         finally:
             spare.unlink(missing_ok=True)
+    return True
 
 
 def _check_format(damaged: sqlite3.Connection) -> None:

@@ -22,7 +22,7 @@ from gradwire_engine.core.memory import allocate, frozen
 from gradwire_engine.model.ledger import ZEROS, Change
 from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.problems import StorageError
-from gradwire_server.store.database import Store, Transaction, after_any_repair
+from gradwire_server.store.database import Store, Transaction
 from gradwire_server.store.schema import SEAL, Listing, checksum_of
 
 _PIECE_BYTES = 4 << 20
@@ -61,7 +61,10 @@ class Shelf:
 
     def read(self, version: int | None = None) -> dict[str, Array]:
         """Frozen."""
-        arrays = after_any_repair(self._arrays)
+        try:
+            arrays = self.store.read_pieces(*self._owner, self._arrays)
+        except TypeError:  # damage can give a column another type
+            raise damaged("a piece is not of its type") from None
         seal = self._extents.pop(SEAL, None) and orjson.loads(arrays.pop(SEAL).tobytes())
         pieces, listing = seal or (0, None)
         self._pieces = sum(extent.pieces for extent in self._extents.values())
@@ -94,9 +97,9 @@ class Shelf:
     def erase(self, transaction: Transaction) -> None:
         transaction.run("drop_all_pieces", [self._owner])
 
-    def _arrays(self) -> dict[str, Array]:
+    def _arrays(self, stored: Iterable[Any]) -> dict[str, Array]:
         arrays, extents, waiting = dict[str, Array](), {}, {}
-        for name, rows in itertools.groupby(self.store.pieces_of(*self._owner), operator.itemgetter(0)):
+        for name, rows in itertools.groupby(stored, operator.itemgetter(0)):
             pieces = _checked(name, rows)
             if len(orjson.loads((first := next(pieces))[0])) > 2:
                 waiting[name] = [first, *pieces]  # for its origin, which may come later

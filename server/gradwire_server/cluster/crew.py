@@ -1,0 +1,90 @@
+"""A crew of Ray's tasks."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from gradwire_engine.core.allowance import UNBOUNDED, Allowance, Limits, current_allowance
+from gradwire_engine.core.errors import BusyError, GradwireError
+from gradwire_engine.model import snapshot
+from gradwire_engine.model.model import Model
+from gradwire_server.cluster.hosts import waited
+
+R = TypeVar("R")
+
+_MOST_UNDER_WAY = 256
+
+
+def teach_ray_models() -> None:
+    """A model travels as its snapshot."""
+    ray.util.register_serializer(Model, serializer=_taken_apart, deserializer=_put_together)
+
+
+def _taken_apart(model: Model) -> tuple[Any, ...]:
+    return snapshot.head_of(model), [*map(snapshot.nodes_of, model.graph.parts)], snapshot.arrays_of(model)
+
+
+def _put_together(parts: tuple[Any, ...]) -> Model:
+    head, graph, arrays = parts
+    with Allowance(UNBOUNDED):
+        return snapshot.restored(snapshot.Head.read(head), graph, arrays, None)
+
+
+class RayCrew:
+    @property
+    def size(self) -> int:
+        return int(ray.cluster_resources().get("CPU", 0))
+
+    def sent(self, lasting: object) -> object:
+        return [ray.put(lasting)]  # in a list, so that a worker fetches it only if it has not got it
+
+    def map(
+        self, work: Callable[[Any, Any, Any], R], sent: object, common: object, pieces: Sequence[object]
+    ) -> Iterator[R]:
+        limits, shared, under_way = current_allowance().limits, ray.put(common), deque[Any]()
+        try:
+            for piece in pieces:
+                under_way.append(_TASK.remote(work, limits, sent, shared, piece))
+                if len(under_way) > _MOST_UNDER_WAY:
+                    yield _result(under_way.popleft())
+            while under_way:
+                yield _result(under_way.popleft())
+        finally:
+            for reference in under_way:
+                ray.cancel(reference)
+
+
+def _result(reference: Any) -> Any:
+    try:
+        result = waited(reference)
+    except RayTaskError:
+        raise
+    except RayError as error:
+        raise BusyError(f"Ray could not get the work done: {type(error).__name__}") from error
+    if isinstance(result, GradwireError):
+        raise result
+    return result
+
+
+def _done(work: Callable[[Any, Any, Any], object], limits: Limits, sent: Any, common: object, piece: object) -> object:
+    try:
+        with Allowance(limits):
+            return work(_fetched(sent[0].hex(), sent), common, piece)
+    except GradwireError as error:
+        return error
+
+
+_TASK = ray.remote(num_cpus=1, max_retries=20)(_done)  # not for ever, since it may be what kills its worker
+_latest = dict[str, object]()
+
+
+def _fetched(key: str, sent: Any) -> object:
+    """A worker keeps the latest two, in memory that its kernels may read."""
+    if key not in _latest:
+        while len(_latest) > 1:
+            del _latest[next(iter(_latest))]
+        _latest[key] = ray.get(sent[0])
+    return _latest[key]

@@ -1,0 +1,148 @@
+"""A replica of the API. It keeps nothing but a guess at each session's host."""
+
+import asyncio
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import ray
+from cachetools import LRUCache
+from pydantic import SecretStr
+from ray.exceptions import RayError
+
+from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.model.snapshot import release
+from gradwire_server.cluster.host import ACTOR, Order
+from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, REGISTRY, Hosts, Interrupted, Moved
+from gradwire_server.protocol.codecs import File
+from gradwire_server.protocol.messages import Encoding
+from gradwire_server.protocol.problems import CallerLeftError, Problem
+from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher, within_memory_and_stack
+from gradwire_server.settings import Settings
+from gradwire_server.store.postgres import PostgresStore
+
+R = TypeVar("R")
+
+logger = logging.getLogger("gradwire")
+
+_REMOTE_NEEDS = {"session", "tenant", "tenants", "team"}
+_PASSED_HEADERS = (b"idempotency-key", b"retry-age", b"if-match", b"host")
+_UNWATCHED_SECONDS, _PAUSE_SECONDS = 0.05, 0.25
+
+
+class Replica(Dispatcher):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, None)
+        PostgresStore.check(settings.database.get_secret_value())
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            ray.init(settings.ray, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.WARNING)
+        except (ConnectionError, RayError, RuntimeError, ValueError) as error:
+            raise GradwireError(f"cannot join Ray at {settings.ray}: {error}") from None
+        self._for_hosts = _for_hosts(settings)
+        self._hosts, self._guesses = Hosts(self._for_hosts, ACTOR), LRUCache[tuple[str, str], str](100_000)
+        self._retire_outdated_hosts()
+        ray.get(
+            [
+                self._hosts[host].settings.options(max_task_retries=-1).remote()
+                for host in (REGISTRY, *self._hosts.shared)
+            ]
+        )
+
+    def close(self) -> None:
+        super().close()
+        ray.shutdown()
+
+    async def answer(self, call: Call, encode: Callable[[object, Encoding], R]) -> R:
+        if _REMOTE_NEEDS.isdisjoint(call.endpoint.needs):
+            return await super().answer(call, encode)
+        query = call.endpoint.query.read(call.query)
+        with within_memory_and_stack():
+            order = (
+                _order(call) if call.size <= SMALL_BODY else await self._offload(call, lambda: ray.put(_order(call)))
+            )
+            reply = await self._watched(
+                call, asyncio.ensure_future(self._forwarded(call, order)), getattr(query, "wait", 0)
+            )
+            if isinstance(reply, Problem):
+                raise reply.error()
+            return await asyncio.to_thread(encode, reply, query)
+
+    async def _watched(self, call: Call, reply: asyncio.Future[R], wait: float) -> R:
+        watches: list[asyncio.Future[Any]] = [reply]
+        try:
+            await asyncio.wait(watches, timeout=_UNWATCHED_SECONDS)
+            if not reply.done():
+                watches.append(asyncio.ensure_future(call.gone()))
+                seconds = wait + self.settings.max_call_seconds + PATIENCE_SECONDS
+                if not (await asyncio.wait(watches, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    raise Interrupted
+            if not reply.done():
+                raise CallerLeftError("the caller left, so the call was stopped")
+            return reply.result()
+        finally:
+            for watch in watches:
+                watch.cancel()
+
+    async def _forwarded(self, call: Call, order: object) -> object:
+        """A call that is safe to repeat waits for a lost host to come back."""
+        key = (call.tenant, call.path["id"][:200]) if "session" in call.endpoint.needs else None
+        host = self._guesses.get(key, REGISTRY) if key else REGISTRY
+        host = random.choice(self._hosts.shared) if "team" in call.endpoint.needs else host
+        is_safe = "terms" not in call.endpoint.needs or b"idempotency-key" in call.headers
+        deadline = math.inf
+        while True:
+            try:
+                reply = await self._asked_of(host, order)
+            except RayError as error:
+                logger.warning("a host did not answer: %s", type(error).__name__, extra={"host": host})
+                self._hosts.forget(host)
+                deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
+                if not is_safe or time.monotonic() > deadline:
+                    raise Interrupted from None
+                await asyncio.sleep(_PAUSE_SECONDS)
+                continue
+            if not (key and isinstance(reply, Moved)):
+                return reply
+            host = self._guesses[key] = reply.host
+
+    async def _asked_of(self, host: str, order: object) -> object:
+        actor = (
+            self._hosts[host] if self._hosts.is_known(host) else await asyncio.to_thread(self._hosts.__getitem__, host)
+        )
+        reference = actor.answer.remote(order)
+        try:
+            return await reference
+        except asyncio.CancelledError:
+            ray.cancel(reference)
+            raise
+
+    def _retire_outdated_hosts(self) -> None:
+        """Hosts outlive replicas, so after an upgrade or a change of settings they must be told to make way."""
+        for name in ray.util.list_named_actors():
+            with suppress(RayError, ValueError):  # it is gone, or not there yet
+                actor = ray.get_actor(name)
+                if ray.get(actor.settings.remote(), timeout=PATIENCE_SECONDS) != (release(), self._for_hosts):
+                    ray.get(actor.retire.remote())
+
+
+def _for_hosts(settings: Settings) -> Settings:
+    """Hosts need the tenants' names but not their keys, nor what is each replica's own."""
+    names = sorted(set(settings.tenants_by_key.values()))
+    own = {field: Settings.model_fields[field].default for field in ("host", "port", "ray", "data", "linger")}
+    fields = dict(settings) | own | {"api_keys": SecretStr(",".join(f"{name}:{k}" for k, name in enumerate(names)))}
+    return Settings.model_construct(set(), **fields)
+
+
+def _order(call: Call) -> Order:
+    body = call.body() if call.endpoint.body else None
+    body = replace(body, content=bytes(body.content)) if isinstance(body, File) else body
+    headers = {name: call.headers[name] for name in _PASSED_HEADERS if name in call.headers}
+    digest = call.fingerprint() if b"idempotency-key" in headers else b""
+    return Order(call.endpoint.name, call.path, call.query, call.tenant, headers, body, digest, call.size, call.scheme)

@@ -1,0 +1,95 @@
+"""One tenant's sessions as a host sees them: its own, and in the store the others'."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from gradwire_engine.model.model import Model
+from gradwire_server.cluster.hosts import REGISTRY, Hosts, Moved
+from gradwire_server.protocol import messages as m
+from gradwire_server.sessions.grounds import Grounds
+from gradwire_server.sessions.residence import Residence
+from gradwire_server.sessions.session import Session, summary_of_listing
+from gradwire_server.sessions.tenant import Tenant
+from gradwire_server.sessions.terms import Terms
+from gradwire_server.store.schema import Listing, sessions
+
+R = TypeVar("R")
+
+
+class SpreadTenant(Tenant):
+    """A session changes hands only by a write of its owner's. One with no owner is the registry's."""
+
+    def __init__(self, grounds: Grounds, stored: Iterable[Listing], host: str, hosts: Hosts) -> None:
+        assert grounds.store is not None
+        self._store, self._host, self._hosts = grounds.store, host, hosts
+        super().__init__(grounds, stored)
+
+    def locate(self, session_id: str) -> Moved | None:
+        """None if this host is the one to answer for it. If the store says that it is this host's, it now is."""
+        with self._lock:
+            if session_id in self._sessions:
+                return None
+            listing = self._stored(session_id)
+            if (owner := (listing and listing.owner) or REGISTRY) != self._host:
+                return Moved(owner)
+            if listing is None:
+                return None
+            self._sessions[session_id] = session = self._session(Residence(self.grounds, listing, durable=True))
+        if listing.job:
+            session.keeper.load()
+        return None
+
+    def hand_over(self, session: Session, owner: str) -> None:
+        with session.keeper.leaving(), self._lock:
+            session.keeper.residence.commit(session.keeper.listing._replace(owner=owner))
+            del self._sessions[session.id]
+        self._hosts[owner].adopt.remote(self.name, session.id)
+
+    def visit(self, session_id: str, work: Callable[[Tenant], R]) -> R:
+        while moved := self.locate(session_id):
+            if not isinstance(answer := self._hosts.visit(moved.host, self.name, session_id, work), Moved):
+                return answer
+        return super().visit(session_id, work)
+
+    def _publishers(self) -> list[Listing]:
+        own = {listing.id: listing for listing in super()._publishers()}
+        others = self._store.listings(sessions.c.tenant == self.name, sessions.c.models.is_not(None))
+        return [*({listing.id: listing for listing in others} | own).values()]
+
+    def _summaries(self, after: str, limit: int) -> list[m.SessionSummary]:
+        ids = sessions.c.id.collate("C")
+        query = sessions.select().where(sessions.c.tenant == self.name, ids > after.partition("\0")[0]).order_by(ids)
+        rows = self._store.read(lambda connection: connection.execute(query.limit(limit)).all())
+        found = {row.id: summary_of_listing(Listing(*row), durable=True) for row in rows}
+        found |= {summary.id: summary for summary in super()._summaries(after, limit)}
+        return [found[key] for key in sorted(found)[:limit]]
+
+    def _has(self, session_id: str) -> bool:
+        return super()._has(session_id) or self._stored(session_id) is not None
+
+    def _count(self) -> int:
+        return self._store.count(self.name) + sum(not session.keeper.is_durable for session in self.sessions())
+
+    def _owner_for(self, session_id: str, model: Model) -> str | None:
+        return self._hosts.owner_for(self.name, session_id, model.size)
+
+    def _keep(self, session: Session) -> None:
+        if owner := session.keeper.listing.owner:
+            self._hosts[owner].adopt.remote(self.name, session.id)
+        else:
+            super()._keep(session)
+
+    def _delete(self, terms: Terms, session_id: str) -> None:
+        if not self.locate(session_id):
+            return super()._delete(terms, session_id)
+        condition = terms.without_key()
+        self.visit(session_id, lambda there: there.remove(there[session_id], condition))
+        with self._lock:
+            self._commit(terms, None, self._store, lambda _: None)
+        return self.models.refresh()
+
+    def _stored(self, session_id: str) -> Listing | None:
+        if not re.fullmatch(m.SESSION_ID, session_id):
+            return None
+        return next(iter(self._store.listings(sessions.c.tenant == self.name, sessions.c.id == session_id)), None)

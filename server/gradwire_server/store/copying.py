@@ -1,0 +1,36 @@
+"""Copies one store into another."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import Row, select
+
+from gradwire_engine.core.errors import quote
+from gradwire_server.protocol.problems import ConflictError
+from gradwire_server.store.database import Store, Transaction
+from gradwire_server.store.schema import pieces
+
+
+def copy_store(source: Store, target: Store) -> int:
+    """All of it or nothing, receipts and running jobs too. The number of sessions."""
+    listings = source.listings()
+    shelves = source.read(
+        lambda connection: connection.execute(select(pieces.c.tenant, pieces.c.session).distinct()).all()
+    )
+    taken = {listing[:2] for listing in target.listings()}
+    for tenant, session in sorted(taken.intersection(listing[:2] for listing in listings)):
+        raise ConflictError(f"the database has a session {quote(session)} of the tenant {quote(tenant)} already")
+
+    def write(transaction: Transaction) -> None:
+        for owner in map(tuple, shelves):
+
+            def copy(rows: Iterator[Row[Any]], owner: tuple[str, ...] = owner) -> None:
+                transaction.run("drop_all_pieces", [owner])
+                for row in rows:
+                    transaction.run("put_piece", [(*owner, *row)])
+
+            source.read_pieces(owner[0], owner[1], copy)
+        transaction.run("put_listing", [listing._replace(owner=None) for listing in listings])
+
+    target.commit(write)
+    return len(listings)

@@ -1,0 +1,148 @@
+"""The store in PostgreSQL, for one server or for a cluster's hosts.
+
+Each writer has a name. It raises that name's epoch when it starts, and checks it in every transaction. So one that
+was taken for dead, and has been replaced, cannot write when it wakes.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Engine, create_engine, func, make_url, select
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.exc import ArgumentError
+
+from gradwire_server.protocol.problems import ReplacedError, StorageError
+from gradwire_server.store.database import DISK_FULL, Store
+from gradwire_server.store.migrations import prepare
+from gradwire_server.store.schema import owners, pieces
+
+R = TypeVar("R")
+
+SOLE = ""
+"""The name of a server that has all sessions to itself."""
+
+_PATIENCE_SECONDS, _PAUSE_SECONDS = 30, 0.25
+_IN_USE, _PREPARING = 0x67726164, 0x67726165  # advisory locks
+# So that a writer which has stalled or vanished lets go of its locks.
+_SETTINGS = """
+    SET idle_in_transaction_session_timeout = '10s';
+    SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3
+"""
+_CONNECTION = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "keepalives_interval": 2}
+
+
+def _engine(url: str) -> Engine:
+    try:
+        if not (address := make_url(url)).drivername.startswith("postgres"):
+            raise ValueError
+        address = address.set(drivername="postgresql+psycopg")
+        return create_engine(address, paramstyle="format", hide_parameters=True, connect_args=_CONNECTION)
+    except (ArgumentError, ValueError):
+        raise StorageError("the database's URL has the form postgresql://user:password@host/name") from None
+    except ImportError:
+        raise StorageError("PostgreSQL needs gradwire's extra 'postgres'") from None
+
+
+class PostgresStore(Store):
+    def __init__(self, url: str, writer: str = SOLE) -> None:
+        super().__init__(_engine(url), insert)
+        self._name, self._epoch = writer, 0
+        self._writer: Connection | None = None
+        self._patient_until = 0.0  # a wrong address should fail at once
+        self._is_committing = False
+        try:
+            self._persist(self._connected)
+            self._epoch = self.read(self._take_over)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def check(cls, url: str) -> None:
+        """Refuse what hosts could not use, which they would only write in their logs."""
+        cls(url, "replica").close()
+
+    @property
+    def size(self) -> int:
+        return int(self.read(lambda connection: connection.scalar(select(func.pg_total_relation_size(pieces.name)))))
+
+    def close(self) -> None:
+        self._disconnect()
+        self.engine.dispose()
+
+    def _take_over(self, connection: Connection) -> int:
+        connection.execute(select(func.pg_advisory_xact_lock(_PREPARING)))
+        prepare(connection)
+        rivals = owners.c.name != SOLE if self._name == SOLE else owners.c.name == SOLE
+        connection.execute(owners.update().where(rivals).values(epoch=owners.c.epoch + 1))
+        claim = insert(owners).values(name=self._name, epoch=1)
+        claim = claim.on_conflict_do_update(index_elements=[owners.c.name], set_={"epoch": owners.c.epoch + 1})
+        return int(connection.execute(claim.returning(owners.c.epoch)).scalar_one())
+
+    def _connected(self) -> Any:
+        if self._writer is None:
+            self._writer = writer = self.engine.connect()
+            lock = func.pg_try_advisory_lock if self._name == SOLE else func.pg_try_advisory_lock_shared
+            try:
+                writer.exec_driver_sql(_SETTINGS)
+                if not writer.scalar(select(lock(_IN_USE))):
+                    if self._epoch:  # by its own lost connection, perhaps; the epoch keeps out anyone else
+                        raise self.engine.dialect.loaded_dbapi.OperationalError("the database's lock is held")
+                    raise StorageError("another server is using the database")
+                writer.commit()
+            except BaseException:
+                self._disconnect()
+                raise
+        return self._writer.connection
+
+    def _disconnect(self) -> None:
+        if writer := self._writer:
+            self._writer = None
+            writer.invalidate()  # which ends its lock, as a return to the pool would not
+            writer.close()
+
+    def _begin(self) -> Any:
+        try:
+            cursor = self._connected().cursor()
+            cursor.execute("SELECT 1 FROM owners WHERE name = %s AND epoch = %s FOR SHARE", (self._name, self._epoch))
+        except self._errors:
+            self._disconnect()
+            raise
+        if cursor.fetchone() is None:
+            self._disconnect()
+            raise ReplacedError("another server has taken over the store, so nothing was changed")
+        return cursor
+
+    def _commit(self, size: int) -> None:
+        self._is_committing = True
+        self._connected().commit()
+        self._is_committing = False
+
+    def _roll_back(self) -> None:
+        with suppress(*self._errors):
+            if self._writer:
+                self._writer.connection.rollback()
+            return
+        self._disconnect()
+
+    def _persist(self, attempt: Callable[[], R]) -> R:
+        result = super()._persist(attempt)
+        self._patient_until = math.inf
+        return result
+
+    def _recover(self, error: BaseException) -> None:
+        """A commit whose answer was lost may have been made. That is settled by making it again, whatever the wait."""
+        if (state := getattr(error, "sqlstate", None) or "08") == "53100":
+            self._is_committing = False
+            raise StorageError(DISK_FULL, code="disk_full") from None
+        is_passing = isinstance(error, self.engine.dialect.loaded_dbapi.OperationalError) or state == "25P03"
+        if not (is_passing and state.startswith(("08", "25P03", "40", "53300", "57P"))):
+            super()._recover(error)
+        self._patient_until = min(self._patient_until, time.monotonic() + _PATIENCE_SECONDS)
+        if time.monotonic() > self._patient_until and not self._is_committing:
+            reason = str(error).splitlines()[0]
+            raise StorageError(f"the server cannot reach its database: {reason}", code="no_database").after(1) from None
+        time.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,140 @@
+"""The store in a data folder. A thread of its own waits for the disk, so that callers need not."""
+
+import errno
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from sqlalchemy.dialects.sqlite import insert
+
+from gradwire_engine.core.allowance import TooSlow, current_allowance
+from gradwire_server.protocol.problems import StorageError
+from gradwire_server.store.database import DISK_FULL, Store, logger
+from gradwire_server.store.folder import FILE, PAGE, Folder
+from gradwire_server.store.migrations import prepare
+from gradwire_server.store.salvage import repair
+
+_FLUSH_SECONDS = 0.5
+_LOG_BYTES = 2 << 20
+_MOST_UNFLUSHED = 64 << 20  # past this, writers outrun the disk, and flush for themselves
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MOST_REPAIRS = 100  # a disk that needs more is failing
+
+
+class SqliteStore(Store):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder.engine, insert)
+        self._folder, self._unflushed, self._alarms = folder, 0, 0
+        try:
+            self.read(prepare)
+        except BaseException:
+            folder.close()
+            raise
+        self._writer = self.engine.raw_connection()
+        self._cursor: Any = self._writer.cursor()
+        self._is_closing = threading.Event()
+        self._flusher = threading.Thread(target=self._keep_flushing, name="gradwire-flush", daemon=True)
+        self._flusher.start()
+
+    @property
+    def size(self) -> int:
+        return self._folder.size
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        if self._folder.sync or self._unflushed > _MOST_UNFLUSHED or not self._lock.acquire(blocking=False):
+            raise TooSlow
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def freeing(self) -> Iterator[None]:
+        """The space goes back in steps, between which others may write."""
+        self.flush()  # so that the log has room, even on a full disk
+        yield
+        more = True
+        while more:
+            more = False
+            with self._upkeep():
+                more = self._folder.shrink(self._cursor)
+                self._unflushed += PAGE
+                self.flush(kept_log_bytes=1 << 19)  # a full disk must still have room to log a deletion
+
+    def flush(self, kept_log_bytes: int = 2 * _LOG_BYTES) -> None:
+        """Put all that is committed where a power cut cannot take it."""
+        with self._upkeep():
+            if self._unflushed:
+                self._unflushed = 0
+                if not self._folder.checkpoint(self._cursor, kept_log_bytes):
+                    self._unflushed = PAGE  # so that the next round tries again
+
+    def close(self) -> None:
+        self._is_closing.set()
+        self._flusher.join()
+        with self._lock:
+            self.flush()
+            self._cursor.close()
+            self._writer.close()
+            self._folder.close()
+
+    def _begin(self) -> Any:
+        return self._cursor.execute("BEGIN IMMEDIATE")
+
+    def _commit(self, size: int) -> None:
+        self._folder.make_room(self._cursor)
+        self._writer.commit()
+        self._unflushed += size + 2 * PAGE  # the least that a commit writes
+        if self._unflushed > _MOST_UNFLUSHED and not current_allowance().hurried:
+            with suppress(sqlite3.Error):  # the next flush will meet it again
+                self._unflushed = PAGE * (not self._folder.checkpoint(self._cursor, _MOST_UNFLUSHED))
+
+    def _roll_back(self) -> None:
+        self._writer.rollback()
+
+    def _recover(self, error: BaseException) -> None:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            return self._repair()
+        # SQLite reports a quota, or a limit on a file's size, as a write that failed.
+        if name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE") or getattr(error, "errno", None) in _NO_ROOM:
+            raise StorageError(DISK_FULL, code="disk_full") from None
+        return super()._recover(error)
+
+    def _repair(self) -> None:
+        with self._lock:
+            try:
+                self._alarms += 1
+                if self._alarms > _MOST_REPAIRS:
+                    raise sqlite3.DatabaseError("repairs do not last")
+                if repair(self._folder.path / FILE):
+                    self.repairs, self._unflushed = self.repairs + 1, self._unflushed + PAGE
+                    logger.warning("the store is repaired; the damaged file is kept beside it")
+            except (sqlite3.Error, OSError) as error:
+                raise StorageError(
+                    f"the server's store is damaged: {error}; restore a backup", code="damaged"
+                ) from None
+
+    def _keep_flushing(self) -> None:
+        while not self._is_closing.wait(_FLUSH_SECONDS):
+            if before := self._unflushed:
+                with suppress(*self._errors):  # a flush will meet it again, and log it
+                    self._folder.copy_log()
+                # That has made it all safe. A flush also lets the log start over, but writers wait for it.
+                if self._unflushed == before:
+                    self.flush()
+                elif before > _LOG_BYTES:
+                    self.flush(kept_log_bytes=_MOST_UNFLUSHED)  # to write over a file is quicker than to extend one
+                    self._unflushed += PAGE  # so that it is cut once writers rest
+
+    @contextmanager
+    def _upkeep(self) -> Iterator[None]:
+        """What is committed stays so if this fails."""
+        try:
+            with self._lock:
+                yield
+        except sqlite3.Error as error:
+            logger.error("the store's upkeep failed: %s", error)

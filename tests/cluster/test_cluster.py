@@ -1,0 +1,220 @@
+"""The compose file's cluster, through nginx. With `--cluster`, the API's usual tests run on it too."""
+
+import contextlib
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import psycopg
+import pytest
+import umbridge
+
+import gradwire as gw
+from support.cluster import KEY, Cluster, composed
+from support.graphs import CLIMB, COUNTER, assert_close, formulas, node
+from support.server import Calls, eventually, refused
+
+SECONDS_TO_RECOVER = 30
+NETWORK = [
+    node("x", "input", shape=["batch", 8], value=np.random.default_rng(0).random((500, 8))),
+    node("h", "Linear", "x", out_features=16),
+    *formulas(loss="mean((sum(dropout(tanh(h), p=0.1), axis=1) - x[:, 0])^2)"),
+]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(large_session="16MiB") as running:
+        yield running
+
+
+@pytest.fixture
+def client(cluster):
+    with gw.connect(cluster.url, api_key=KEY, retry_for=120) as connection:
+        yield connection
+
+
+def calls(port, key=KEY):
+    headers = {"Authorization": f"Bearer {key}"}
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=120)
+
+
+@pytest.fixture
+def api(cluster):
+    with calls(cluster.ports["nginx"]) as http:
+        yield Calls(http)
+
+
+def owners(cluster):
+    with psycopg.connect(cluster.database) as connection:
+        return dict(connection.execute("SELECT id, owner FROM sessions"))
+
+
+def ray_processes(cluster, title):
+    """By node."""
+    found = {name: [] for name in cluster.processes if name.startswith("ray-worker")}
+    for name, processes in found.items():
+        for process in cluster.members(name):
+            with contextlib.suppress(Exception):
+                processes += [process] * process.cmdline()[0].startswith(f"ray::{title}")
+    return found
+
+
+def test_only_nginx_is_published_and_the_default_is_one_container():
+    services = composed("--profile", "cluster")
+    assert [name for name, service in services.items() if service.get("ports")] == ["nginx"]
+    assert all(service["healthcheck"] for service in services.values())
+    assert list(composed()) == ["gradwire"]
+
+
+def test_any_replica_serves_any_session_stream_and_model(cluster, api):
+    with calls(cluster.ports["api-1"]) as first, calls(cluster.ports["api-2"]) as second:
+        session = Calls(first).session(COUNTER, CLIMB)
+        url = session("PUT", "/models/m", inputs=["w"], outputs=["loss"])["url"].replace(
+            str(first.base_url), cluster.url
+        )
+        job = Calls(second, session.path)("POST", "/jobs", kind="train", loss="loss", steps=10**12)["id"]
+    assert [umbridge.HTTPModel(url, "m")([[2]]) for _ in range(2)] == [[[-2]]] * 2
+    with api.http.stream("GET", f"{session.path}/jobs/{job}/events") as stream:
+        events = (line for line in stream.iter_lines() if line.startswith("event"))
+        assert next(events) == "event: progress"
+        fork = api("POST", f"{session.path}/fork")
+        api("DELETE", f"{session.path}/jobs/{job}")
+        assert [*events][-1] == "event: cancelled"
+    assert api.at(fork["id"])("GET", "/tensors")["tensors"] == {"w": fork["steps"]}
+    assert api.at(fork["id"]).refusal(409, "PUT", "/models/m", inputs=["w"], outputs=["loss"])["code"] == "model_exists"
+    with calls(cluster.ports["nginx"], "other") as stranger:
+        refused(stranger.get(session.path), 404)
+    for _ in range(2):
+        api("DELETE", session.path, {"Idempotency-Key": "once"})
+    assert api("GET", "/Info")["models"] == []
+
+
+def test_a_thousand_sessions_share_the_hosts(cluster, client):
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            sum(pool.map(lambda k: client.session(COUNTER, id=f"many{k}").forward("loss")["loss"] == 0, range(1000)))
+            == 1000
+        )
+    assert len([summary for summary in client.sessions() if summary.id.startswith("many")]) == 1000
+    assert sum(map(len, ray_processes(cluster, "Host").values())) == 3
+    assert {owner for name, owner in owners(cluster).items() if name.startswith("many")} == {"shared/0", "shared/1"}
+
+
+def test_a_session_that_grows_large_moves_to_a_host_of_its_own_with_its_job(cluster, client, rng):
+    data = rng.random(8_000_000)
+    with client.session(COUNTER, node("data", "input", shape=["n"]), id="growing") as session:
+        session.set_optimizer(gw.optim.SGD(lr=1))
+        session.assign({"data": data})
+        job = session.start_training("loss", steps=10**12)
+        assert eventually(lambda: owners(cluster)["growing"].startswith("large/256"))
+        steps = job.refresh().progress.steps
+        eventually(lambda: job.refresh().progress.steps > steps)
+        assert job.cancel().result.steps == session.tensors()["w"]
+        assert (session.tensors("data")["data"] == data).all()
+
+
+def test_work_that_is_spread_gives_the_result_of_one_worker_even_if_a_worker_is_lost(cluster, client):
+    options = {"steps": 150, "batch_size": 64, "validation": 0.1}
+    with client.session(NETWORK) as alone, client.session(NETWORK) as spread:
+        expected = alone.train("loss", gw.optim.Adam(), workers=1, **options)
+        job = spread.start_training("loss", gw.optim.Adam(), workers=2, **options)
+        eventually(lambda: job.refresh().progress.steps > 5)
+        eventually(lambda: sum(ray_processes(cluster, "_done").values(), []))[0].kill()
+        assert_close(job.result().loss, expected.loss, 1e-9)
+        assert_close(spread.tensors()["h.weight"], alone.tensors()["h.weight"], 1e-9)
+
+    x = np.linspace(0, 6, 40)
+    fit = client.fit("y ~ sin(w * x)", {"x": x, "y": np.sin(3 * x)}, {"w": 1}, starts={"w": [1, 2.9, 5, 7]})
+    assert [loss < 1e-20 for loss in fit.start_losses] == [False, True, False, False]
+
+    loop = {"carry": {"h": "a"}, "length": 40_000, "next": {"h": "g"}, "body": formulas(g="sin(h) + a")}
+    nodes, points = [node("a", "parameter", value=1), node("loop", "scan", **loop)], np.linspace(0.1, 1, 20_000)
+    found = client.forward("loop.h", nodes=nodes, inputs={"a": points}, batch=["a"])["loop.h"]
+    assert_close(found, np.sin(found) + points)
+
+
+def test_no_step_is_lost_or_doubled_whatever_is_killed(cluster, client):
+    done, moments = threading.Event(), [[] for _ in range(8)]
+
+    def step(number):
+        with gw.connect(cluster.url, api_key=KEY, retry_for=120) as own:
+            session, versions = own.attach(f"stepped{number % 4}"), []
+            while not done.is_set():
+                versions.append(session.step("loss").steps)
+                moments[number].append(time.monotonic())
+            return versions
+
+    def pause_after(fault):
+        """Until each client has made some steps."""
+        fault()
+        start, counts = time.monotonic(), [len(own) for own in moments]
+        while any(len(own) < count + 5 for own, count in zip(moments, counts, strict=True)):
+            assert time.monotonic() < start + SECONDS_TO_RECOVER, [run.exception() for run in runs if run.done()]
+            time.sleep(0.05)
+        print(f"{fault.__name__}: back in {time.monotonic() - start:.1f} s")
+
+    def busiest_node():
+        return max(hosts := ray_processes(cluster, "Host"), key=lambda name: len(hosts[name]))
+
+    def a_replica():
+        cluster.kill("api-1")
+
+    def the_hosts_of_a_node():
+        for process in ray_processes(cluster, "Host")[busiest_node()]:
+            process.kill()
+
+    def a_node():
+        cluster.kill(busiest_node())
+
+    def postgres():
+        cluster.postgres.kill()
+        cluster.postgres.start()
+
+    def a_node_stalls():
+        stalled.extend(cluster.members(busiest_node()))
+        for process in stalled:
+            process.send_signal(signal.SIGSTOP)
+
+    def it_wakes():
+        for process in stalled:
+            with contextlib.suppress(Exception):
+                process.send_signal(signal.SIGCONT)
+
+    sessions, stalled = [client.session(COUNTER, id=f"stepped{k}") for k in range(4)], []
+    for session in sessions:
+        session.set_optimizer(gw.optim.SGD(lr=CLIMB["lr"]))
+    trained = client.session(COUNTER)
+    job = trained.start_training("loss", gw.optim.SGD(lr=1), steps=10**12)
+    with ThreadPoolExecutor(8) as pool:
+        runs = [pool.submit(step, number) for number in range(8)]
+        try:
+            eventually(lambda: all(moments))
+            for fault in (a_replica, the_hosts_of_a_node, a_node, postgres):
+                pause_after(fault)
+            cluster.start("ray-worker-spare")
+            for fault in (a_node_stalls, it_wakes):
+                pause_after(fault)
+        finally:
+            done.set()
+            it_wakes()
+    for number, session in enumerate(sessions):
+        steps = sorted(runs[number].result() + runs[number + 4].result())
+        assert steps == list(range(1, len(steps) + 1))
+        assert session.tensors()["w"] == len(steps)
+    before = job.refresh().progress.steps
+    eventually(lambda: job.refresh().progress.steps > before)
+    assert job.cancel().result.steps == trained.tensors()["w"]
+
+
+def test_a_replica_with_new_settings_replaces_the_hosts(cluster, client):
+    session = client.session(COUNTER)
+    for name in {"api-1", "api-2"} & cluster.processes.keys():
+        cluster.kill(name)
+    cluster.start("api-1", max_nodes=2)
+    assert session.tensors()["w"] == 0
+    with pytest.raises(gw.LimitError, match="the limit is 2"):
+        session.add(formulas(third="w"))

@@ -1,0 +1,85 @@
+"""What is particular to PostgreSQL. With `--postgres`, the store's usual tests run on it too."""
+
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from gradwire_server.protocol.problems import ReplacedError, StorageError
+from gradwire_server.store.postgres import PostgresStore
+from gradwire_server.store.schema import Listing
+from support.graphs import CLIMB, COUNTER, node
+from support.postgres import Postgres
+from support.server import COMMAND, eventually, serving
+
+LISTING = Listing("default", "s", 1, 0, "float64", None)
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgres, request):
+    return postgres.database(request.node.name[:60])
+
+
+def test_an_owner_that_has_been_replaced_cannot_write(database):
+    with closing(PostgresStore(database, "host")) as old, closing(PostgresStore(database, "other")) as other:
+        old.commit(lambda transaction: transaction.run("put_listing", [LISTING]))
+        with closing(PostgresStore(database, "host")) as new:
+            with pytest.raises(ReplacedError):
+                old.commit(lambda transaction: transaction.run("drop_listing", [LISTING[:2]]))
+            assert new.listings() == [LISTING]
+        other.commit(lambda transaction: transaction.run("drop_listing", [LISTING[:2]]))
+        with pytest.raises(StorageError, match="another server is using the database"):
+            PostgresStore(database)
+
+
+def test_a_wrong_address_is_refused_at_once_without_its_password(postgres):
+    for url in (f"postgresql://gradwire:hush@127.0.0.1:{postgres.port}/x", "mysql://a:hush@127.0.0.1/x", "hush"):
+        with pytest.raises(StorageError) as refusal:
+            PostgresStore(url)
+        assert "hush" not in refusal.value.detail
+
+
+def test_no_step_is_lost_or_doubled_when_connections_are_cut(database):
+    done = threading.Event()
+
+    def cut():
+        query = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid() AND state != 'idle'"
+        with psycopg.connect(database, autocommit=True) as connection:
+            count = 0
+            while not done.wait(0.1):
+                count += len(connection.execute(query).fetchall())
+            return count
+
+    with serving(database=database) as api, ThreadPoolExecutor() as pool:
+        session, cutting = api.session(COUNTER, CLIMB, id="s"), pool.submit(cut)
+        try:
+            assert [session("POST", "/step", loss="loss")["steps"] for _ in range(600)] == list(range(1, 601))
+        finally:
+            done.set()
+        assert cutting.result() > 0
+    with serving(database=database) as api:
+        assert api.at("s")("GET", "/tensors")["tensors"] == {"w": 600}
+
+
+def test_a_data_folder_is_copied_whole(database, tmp_path):
+    large, key = node("large", "parameter", shape=[5_000_000], init={"kind": "normal"}), {"Idempotency-Key": "k"}
+    with serving(tmp_path) as api:
+        still = api.session([*COUNTER, large], CLIMB, id="still")
+        reply, expected = still("POST", "/step", key, loss="loss"), still.checkpoint()
+        job = api.session(COUNTER, CLIMB, id="busy")("POST", "/jobs", kind="train", loss="loss", steps=10**12)["id"]
+    command = [COMMAND, "copy", tmp_path, "--database", database]
+    assert subprocess.check_output(command, text=True) == "copied 2 sessions\n"
+    assert "has a session 'busy'" in subprocess.run(command, text=True, capture_output=True).stderr
+    with serving(database=database) as api:
+        assert (api.at("still").checkpoint(), api.at("still")("POST", "/step", key, loss="loss")) == (expected, reply)
+        steps = api.at("busy")("GET")["steps"]
+        eventually(lambda: api.at("busy")("GET", f"/jobs/{job}")["progress"]["steps"] > steps)

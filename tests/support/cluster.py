@@ -1,0 +1,132 @@
+"""The compose file's cluster, with its own commands and nginx's configuration, as processes on loopback."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from support.pages import ROOT
+from support.postgres import PASSWORD, Postgres, free_port, kill_tree
+
+KEY = "cluster-key"
+SECRETS = {"POSTGRES_PASSWORD": PASSWORD, "RAY_AUTH_TOKEN": "ray-token", "GRADWIRE_API_KEYS": f"ada:{KEY},bob:other"}
+_RAY = "127.0.0.2"  # Ray would replace 127.0.0.1 by the machine's address
+_SMALL = "--object-store-memory=500000000 --dashboard-agent-listen-port=0 --min-worker-port=0 --max-worker-port=0"
+
+
+def composed(*options):
+    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    command = [*compose, *options, "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | SECRETS))["services"]
+
+
+class Cluster:
+    def __init__(self, workers=2, **settings):
+        self._services, self._workers = composed("--profile", "cluster"), workers
+        self._settings = {f"GRADWIRE_{name.upper()}": str(value) for name, value in settings.items()}
+        self.ports = {name: free_port() for name in ("ray-head", "api-1", "api-2", "nginx")}
+        self.url, self.processes = f"http://127.0.0.1:{self.ports['nginx']}", {}
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            self.postgres = stack.enter_context(Postgres())
+            self.database = self.postgres.database("gradwire")
+            stack.callback(self._kill_all)
+            (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # as in the image
+            self.start("ray-head")
+            for name in (*(f"ray-worker-{k}" for k in range(self._workers)), "api-1", "api-2"):
+                self.start(name)
+            self._start_nginx()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def start(self, name, **settings):
+        service = self._services["ray-worker" if name.startswith("ray-worker") else name]
+        room = " --num-cpus=1 --memory=8000000000" if name.startswith("ray-worker") else ""
+        command = service["command"][-1] if name.startswith("api") else shlex.join(service["command"])
+        command = self._local(command).replace("ray start", f"ray start {_SMALL}{room} --node-ip-address={_RAY}")
+        environment = self.environment(service) | {
+            "GRADWIRE_PORT": str(self.ports.get(name, 0)),
+            "NODE_OF": f"{self.folder}/{name}",
+        }
+        environment |= {f"GRADWIRE_{key.upper()}": str(value) for key, value in settings.items()}
+        with (log := self.folder / f"{name}.log").open("w") as output:
+            self.processes[name] = subprocess.Popen(
+                ["sh", "-c", command], env=environment, stdout=output, stderr=output
+            )
+        ready = '"listening"' if name.startswith("api") else "Ray runtime started"
+        self._wait(name, lambda: ready in log.read_text())
+
+    def environment(self, service=None):
+        own = {key: self._local(value) for key, value in (service or self._services["api-1"])["environment"].items()}
+        return (
+            os.environ
+            | own
+            | self._settings
+            | {
+                "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+                "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+                "HOME": str(self.folder),
+                "RAY_TMPDIR": str(self.folder),
+                "PYTHONUNBUFFERED": "1",
+            }
+        )
+
+    def members(self, name):
+        """All processes of what would be one container. Ray's detach themselves, so they are known by a mark."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("NODE_OF") == f"{self.folder}/{name}":
+                    found += [process, *process.children(recursive=True)]
+        return list(dict.fromkeys(found))
+
+    def kill(self, name):
+        for member in self.members(name):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        kill_tree(self.processes.pop(name))
+
+    def _kill_all(self):
+        for name in list(self.processes):
+            self.kill(name)
+
+    def _local(self, text):
+        places = {"postgres:5432": self.postgres.port, "ray-head:6379": self.ports["ray-head"]}
+        for place, port in (places | {f"api-{k}:8000": self.ports[f"api-{k}"] for k in (1, 2)}).items():
+            text = text.replace(place, f"{_RAY if place.startswith('ray') else '127.0.0.1'}:{port}")
+        text = text.replace("--port=6379", f"--port={self.ports['ray-head']}")
+        return text.replace("listen 8080", f"listen 127.0.0.1:{self.ports['nginx']}")
+
+    def _start_nginx(self):
+        folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+        site = self._local((ROOT / "deploy" / "nginx.conf").read_text())
+        (self.folder / "nginx.conf").write_text(f"daemon off; pid nginx.pid; events {{}} http {{ {folders}\n{site} }}")
+        nginx = shutil.which("nginx") or "/usr/sbin/nginx"
+        self.processes["nginx"] = subprocess.Popen([nginx, "-p", self.folder, "-e", "nginx.log", "-c", "nginx.conf"])
+
+        def answers():
+            with contextlib.suppress(httpx.TransportError):
+                return httpx.get(f"{self.url}/healthz", trust_env=False).is_success
+
+        self._wait("nginx", answers)
+
+    def _wait(self, name, is_ready):
+        deadline = time.monotonic() + 180
+        while not is_ready():
+            is_alive = self.processes[name].poll() is None and time.monotonic() < deadline
+            assert is_alive, (self.folder / f"{name}.log").read_text()
+            time.sleep(0.1)

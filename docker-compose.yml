@@ -6,8 +6,8 @@ x-ray-environment: &ray-environment
   RAY_USAGE_STATS_ENABLED: "0"
   # A lost node is noticed in about ten seconds.
   RAY_health_check_period_ms: "1000"
-  RAY_health_check_timeout_ms: "3000"
-  RAY_health_check_failure_threshold: "5"
+  RAY_health_check_timeout_ms: "2000"
+  RAY_health_check_failure_threshold: "4"
 
 x-ray-node: &ray-node
   profiles: [cluster]

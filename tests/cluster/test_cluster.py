@@ -1,6 +1,7 @@
 """The compose file's cluster, through nginx. With `--cluster`, the API's usual tests run on it too."""
 
 import contextlib
+import itertools
 import signal
 import threading
 import time
@@ -123,7 +124,7 @@ def test_work_that_is_spread_gives_the_result_of_one_worker_even_if_a_worker_is_
         expected = alone.train("loss", gw.optim.Adam(), workers=1, **options)
         job = spread.start_training("loss", gw.optim.Adam(), workers=2, **options)
         eventually(lambda: job.refresh().progress.steps > 5)
-        eventually(lambda: sum(ray_processes(cluster, "_done").values(), []))[0].kill()
+        eventually(lambda: [*itertools.chain(*ray_processes(cluster, "_done").values())])[0].kill()
         assert_close(job.result().loss, expected.loss, 1e-9)
         assert_close(spread.tensors()["h.weight"], alone.tensors()["h.weight"], 1e-9)
 
@@ -148,12 +149,12 @@ def test_no_step_is_lost_or_doubled_whatever_is_killed(cluster, client):
                 moments[number].append(time.monotonic())
             return versions
 
-    def pause_after(fault):
+    def pause_after(fault, seconds=SECONDS_TO_RECOVER):
         """Until each client has made some steps."""
         fault()
         start, counts = time.monotonic(), [len(own) for own in moments]
         while any(len(own) < count + 5 for own, count in zip(moments, counts, strict=True)):
-            assert time.monotonic() < start + SECONDS_TO_RECOVER, [run.exception() for run in runs if run.done()]
+            assert time.monotonic() < start + seconds, [run.exception() for run in runs if run.done()]
             time.sleep(0.05)
         print(f"{fault.__name__}: back in {time.monotonic() - start:.1f} s")
 
@@ -197,7 +198,7 @@ def test_no_step_is_lost_or_doubled_whatever_is_killed(cluster, client):
                 pause_after(fault)
             cluster.start("ray-worker-spare")
             for fault in (a_node_stalls, it_wakes):
-                pause_after(fault)
+                pause_after(fault, 2 * SECONDS_TO_RECOVER)  # silence takes longer to notice than a refusal
         finally:
             done.set()
             it_wakes()

@@ -52,7 +52,8 @@ def test_no_step_is_lost_or_doubled_when_connections_are_cut(database):
     done = threading.Event()
 
     def cut():
-        query = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid() AND state != 'idle'"
+        busy = "datname = current_database() AND pid != pg_backend_pid() AND state != 'idle'"
+        query = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {busy}"
         with psycopg.connect(database, autocommit=True) as connection:
             count = 0
             while not done.wait(0.1):

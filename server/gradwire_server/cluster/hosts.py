@@ -40,7 +40,7 @@ class Interrupted(BusyError):
 
 
 def reserved_by(host: str) -> int:
-    """The memory that Ray sets aside for it. A large session's host says it in its name, so that anyone can start it."""
+    """The memory that Ray sets aside for it. A large one says that in its name, so that anyone can start it."""
     return int(host.split("/")[1]) if is_dedicated(host) else _SHARED_BYTES
 
 

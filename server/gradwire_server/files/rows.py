@@ -31,9 +31,7 @@ class RowChecks:
             raise bad_table(f"only some rows start with '#', so row {number} may be a comment; remove those that are")
         if len(row) < self._needed or (self._separator == " " and not row[self._width - 1]):
             absent = min(place for place in (*self._used, self._width - 1) if place >= min(len(row), self._needed - 1))
-            raise bad_table(
-                f"row {number}, column {quote(self._headers[absent])}: the value is missing from a short row"
-            )
+            raise bad_table(f"row {number}, column {quote(self._headers[absent])}: the value is missing")
         if len(row) > self._width:
             self._check_long(number, row)
         elif self._separator == "," and self._needed < self._width:
@@ -47,7 +45,7 @@ class RowChecks:
                     raise bad_table(f"row {number}, {quote(cell)}, seems to sum up the others; remove or rename it")
 
     def _check_long(self, number: int, row: Sequence[str]) -> None:
-        """A remark beside the table is harmless, and so is a separator at the end. A number shows cells out of place."""
+        """A remark beside the table is harmless, and so is a last separator. A number shows cells out of place."""
         padding = len(self._headers)
         may_be_shifted = len(row) > padding and self._width - 1 not in self._used
         beside = row[self._width - may_be_shifted : padding]

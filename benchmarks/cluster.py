@@ -34,15 +34,15 @@ def latency(clients: list[gw.Client]) -> None:
 
 
 def training(client: gw.Client) -> None:
-    heading(["ms a step of 256-512-512-10", "One worker", "Two", "Gain", "Two, less half of one"])
-    for rows in (512, 4096, 16_384):
-        session = with_gradwire.session(client, classifier([256, 512, 512, 10], 2 * rows))
+    heading(["ms a step", "One worker", "Two", "Gain", "Two, less half of one"])
+    for width, rows in ((512, 512), (512, 4096), (512, 16_384), (1024, 16_384)):
+        session = with_gradwire.session(client, classifier([256, width, width, 10], rows))
         runs = {
-            f"{count}": lambda steps, count=count: session.train("loss", steps=steps, batch_size=rows, workers=count)  # noqa: B023
+            f"{count}": lambda steps, count=count: session.train("loss", steps=steps, workers=count)  # noqa: B023
             for count in (1, 2)
         }
-        one, two = np.array([*in_turns(runs, 5, 3).values()]) * 1e3
-        row(f"Batch {rows:,}", one, two, one / two, two - one / 2)
+        one, two = np.array([*in_turns(runs, 3, 8 if rows > 5000 else 2).values()]) * 1e3
+        row(f"Network 256-{width}-{width}-10, batch {rows:,}", one, two, one / two, two - one / 2)
         session.delete()
 
 

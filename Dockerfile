@@ -14,7 +14,7 @@ RUN python -c "import gradwire_server.app"
 # Without this file, a Ray head asks cloud metadata services where it is, even with its usage reporting off.
 RUN echo "{}" > /home/gradwire/ray_bootstrap_config.yaml
 
-# It refuses to start without GRADWIRE_API_KEYS, unless GRADWIRE_INSECURE is set.
+# A server refuses to start without GRADWIRE_API_KEYS, unless GRADWIRE_INSECURE is set.
 ENV GRADWIRE_HOST=0.0.0.0 GRADWIRE_DATA=/data
 VOLUME /data
 EXPOSE 8000

@@ -121,7 +121,7 @@ class _Total:
     """
 
     def __init__(self, x: Tensor, share: Tensor) -> None:
-        self._shape, self._deferred, rest = x.shape, list[Node](), []
+        self._deferred, rest = list[Node](), []
         for term in terms_of(share):
             is_product = isinstance(term.node.op, MatMul) and term.ndim == 2
             if is_product or (isinstance(term.node.op, Scatter) and term.shape[0] == 1):

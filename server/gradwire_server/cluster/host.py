@@ -13,30 +13,26 @@ from typing import Any, NamedTuple
 
 import ray
 
-from gradwire_engine.core.allowance import Allowance
-from gradwire_engine.core.errors import BusyError, GradwireError
+from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.heap import share_one_heap
 from gradwire_engine.model.snapshot import release
 from gradwire_engine.model.warm_up import warm_up
 from gradwire_engine.runtime.team import Team
 from gradwire_server.cluster.crew import RayCrew, teach_ray_models
-from gradwire_server.cluster.hosts import REGISTRY, Hosts, Interrupted, is_dedicated
+from gradwire_server.cluster.hosts import REGISTRY, Hosts, Interrupted
+from gradwire_server.cluster.placing import keep_placing
 from gradwire_server.cluster.tenant import SpreadTenant
 from gradwire_server.logs import log_to_stdout
 from gradwire_server.protocol.problems import INTERNAL, Problem, ReplacedError, UnknownSessionError
 from gradwire_server.routes.dispatch import Call, Dispatcher
 from gradwire_server.routes.table import BY_NAME
 from gradwire_server.sessions.service import Service
-from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.settings import Settings
 from gradwire_server.store.postgres import PostgresStore
 from gradwire_server.store.schema import sessions
 
 logger = logging.getLogger("gradwire")
-
-_ROUND_SECONDS = 1
-_ROUNDS_A_SURVEY = 10
 
 
 class Order(NamedTuple):
@@ -61,11 +57,11 @@ class Host:
         teach_ray_models()
         warm_up()
         self._name, self._settings, self._hosts = name, settings, Hosts(settings, ACTOR)
-        self._store = _patiently(lambda: PostgresStore(settings.database.get_secret_value(), name))
+        store = _patiently(lambda: PostgresStore(settings.database.get_secret_value(), name))
         is_mine = sessions.c.owner == name
         self._service = Service(
             settings,
-            self._store,
+            store,
             is_mine | sessions.c.owner.is_(None) if name == REGISTRY else is_mine,
             Team(settings.threads or _cores_of_this_node(), RayCrew()),
             functools.partial(SpreadTenant, host=name, hosts=self._hosts),
@@ -137,43 +133,8 @@ class Host:
             return INTERNAL
 
     def _keep_placing(self) -> None:
-        idle_rounds = count = 0
-        while not self._service.is_draining.wait(_ROUND_SECONDS):
-            try:
-                with Allowance(self._settings.limits):
-                    for tenant, session in self._service.sessions():
-                        self._place(tenant, session)
-                    if self._name == REGISTRY and count % _ROUNDS_A_SURVEY == 0:
-                        self._survey()
-            except Exception:
-                logger.exception("placing sessions met a fault")
-            is_busy = any(
-                session.keeper.is_in_memory or session.keeper.listing.ttl for _, session in self._service.sessions()
-            )
-            count, idle_rounds = count + 1, 0 if is_busy or self._dispatcher.threads.calls else idle_rounds + 1
-            if is_dedicated(self._name) and idle_rounds > _ROUNDS_A_SURVEY:
-                self._end()  # which frees what Ray has set aside; the next call starts it again
-
-    def _place(self, tenant: Tenant, session: Session) -> None:
-        """Move a session that has outgrown this host, or that the registry has from a single server."""
-        keeper = session.keeper
-        if keeper.is_durable and isinstance(tenant, SpreadTenant):
-            size = keeper.size
-            if (owner := self._hosts.owner_for(tenant.name, session.id, size, self._name)) != self._name:
-                logger.info("a session moves", extra={"session": session.id, "host": owner})
-                with suppress(UnknownSessionError, BusyError):
-                    tenant.hand_over(session, owner)
-
-    def _survey(self) -> None:
-        """Start the hosts that have work of their own, as after all of Ray has been restarted."""
-        for owner in {
-            listing.owner for listing in self._store.listings(sessions.c.job.is_not(None) | sessions.c.ttl.is_not(None))
-        }:
-            if owner:
-                self._hosts.forget(owner)
-                self._hosts[owner]
-        for tenant in self._service.tenants.values():
-            tenant.models.refresh()  # a session that expires takes its models along
+        if keep_placing(self._name, self._hosts, self._service):
+            self._end()  # which frees what Ray has set aside; the next call starts it again
 
     def _end(self) -> None:
         self._service.close()
@@ -187,7 +148,7 @@ def _patiently(make: Callable[[], PostgresStore]) -> PostgresStore:
             return make()
         except GradwireError as error:
             logger.error("a host waits for its store: %s", error)
-            time.sleep(_ROUND_SECONDS)
+            time.sleep(1)
 
 
 def _cores_of_this_node() -> int:

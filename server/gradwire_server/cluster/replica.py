@@ -19,7 +19,7 @@ from ray.exceptions import RayError
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.model.snapshot import release
 from gradwire_server.cluster.host import ACTOR, Order
-from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, REGISTRY, Hosts, Interrupted, Moved
+from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, REGISTRY, Hosts, Interrupted, Moved, is_dedicated
 from gradwire_server.protocol.codecs import File
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import CallerLeftError, Problem
@@ -48,12 +48,8 @@ class Replica(Dispatcher):
         self._for_hosts = _for_hosts(settings)
         self._hosts, self._guesses = Hosts(self._for_hosts, ACTOR), LRUCache[tuple[str, str], str](100_000)
         self._retire_outdated_hosts()
-        ray.get(
-            [
-                self._hosts[host].settings.options(max_task_retries=-1).remote()
-                for host in (REGISTRY, *self._hosts.shared)
-            ]
-        )
+        for actor in [self._hosts[host] for host in (REGISTRY, *self._hosts.shared)]:
+            ray.get(actor.settings.options(max_task_retries=-1).remote())  # so that it is ready when it listens
 
     def close(self) -> None:
         super().close()
@@ -98,27 +94,29 @@ class Replica(Dispatcher):
         is_safe = "terms" not in call.endpoint.needs or b"idempotency-key" in call.headers
         deadline = math.inf
         while True:
-            try:
-                reply = await self._asked_of(host, order)
-            except RayError as error:
-                logger.warning("a host did not answer: %s", type(error).__name__, extra={"host": host})
-                self._hosts.forget(host)
+            reply = await self._asked_of(host, order)
+            if key and isinstance(reply, Moved):
+                host = self._guesses[key] = reply.host
+            elif isinstance(reply, Problem) and reply.code == Interrupted.code:
+                if key and is_dedicated(host):  # it may have ended for good, and to ask it would start it
+                    host = self._guesses[key] = REGISTRY
                 deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
                 if not is_safe or time.monotonic() > deadline:
-                    raise Interrupted from None
+                    return reply
                 await asyncio.sleep(_PAUSE_SECONDS)
-                continue
-            if not (key and isinstance(reply, Moved)):
+            else:
                 return reply
-            host = self._guesses[key] = reply.host
 
     async def _asked_of(self, host: str, order: object) -> object:
-        actor = (
-            self._hosts[host] if self._hosts.is_known(host) else await asyncio.to_thread(self._hosts.__getitem__, host)
-        )
-        reference = actor.answer.remote(order)
+        if not self._hosts.is_known(host):
+            await asyncio.to_thread(self._hosts.__getitem__, host)
+        reference = self._hosts[host].answer.remote(order)
         try:
             return await reference
+        except RayError as error:
+            logger.warning("a host did not answer: %s", type(error).__name__, extra={"host": host})
+            self._hosts.forget(host)
+            return Problem.of(Interrupted())
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise

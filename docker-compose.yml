@@ -43,6 +43,9 @@ x-api: &api
     GRADWIRE_DATABASE: postgresql://gradwire:${POSTGRES_PASSWORD:-}@postgres:5432/gradwire
     GRADWIRE_HOSTS: ${GRADWIRE_HOSTS:-}
     FORWARDED_ALLOW_IPS: "*" # only nginx reaches it
+  env_file:
+    - { path: gradwire.env, required: false }
+  stop_grace_period: 60s
   depends_on:
     postgres: { condition: service_healthy }
     ray-worker: { condition: service_healthy }
@@ -85,6 +88,8 @@ services:
   ray-worker:
     <<: *ray-node
     command: ray start --address=ray-head:6379 --block
+    cpus: ${RAY_WORKER_CPUS:-0}
+    mem_limit: ${RAY_WORKER_MEMORY:-0}
     deploy:
       replicas: ${RAY_WORKERS:-2}
     depends_on:

@@ -41,6 +41,22 @@ def test_an_owner_that_has_been_replaced_cannot_write(database):
             PostgresStore(database)
 
 
+@pytest.mark.parametrize("is_made", [False, True])
+def test_a_commit_that_gets_no_answer_is_made_once(database, monkeypatch, is_made):
+    writes, commit = [], psycopg.Connection.commit
+
+    def unanswered(connection):
+        monkeypatch.undo()
+        commit(connection) if is_made else connection.rollback()
+        raise psycopg.OperationalError("the connection is lost")
+
+    with closing(PostgresStore(database, "host")) as store:
+        monkeypatch.setattr(psycopg.Connection, "commit", unanswered)
+        for version in (1, 2):
+            store.commit(lambda t, v=version: (writes.append(v), t.run("put_listing", [LISTING._replace(version=v)])))
+        assert (writes, store.listings()[0].version) == ([1, 2] if is_made else [1, 1, 2], 2)
+
+
 def test_a_wrong_address_is_refused_at_once_without_its_password(postgres):
     for url in (f"postgresql://gradwire:hush@127.0.0.1:{postgres.port}/x", "mysql://a:hush@127.0.0.1/x", "hush"):
         with pytest.raises(StorageError) as refusal:

@@ -197,3 +197,9 @@ def test_a_large_json_body_means_what_a_small_one_does(http, rng):
 def test_a_large_tensor_s_lists_are_whole(shape, rng):
     x = rng.integers(0, 9, shape)
     assert encode_json({"x": x}) == json.dumps({"x": x.tolist()}, separators=(",", ":")).encode()
+
+
+@pytest.mark.parametrize("depth", [100, 480, 900, 5000])
+def test_lists_of_any_depth_are_refused(http, depth):
+    value = "[" * depth + "1" + "]" * depth
+    refused(http.post("/v1/sessions", content=f'{{"nodes": [{{"name": "w", "op": "input", "value": {value}}}]}}'), 422)

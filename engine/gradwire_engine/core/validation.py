@@ -93,7 +93,7 @@ def _need(fault: ErrorDetails) -> str:
     if fault["type"] in ("tuple_type", "list_type", "is_instance_of", "sequence_str"):
         return "a list"
     if fault["type"] == "string_pattern_mismatch":
-        return "up to 128 letters, digits, _, . and -, with no . or - in front"
+        return "up to 128 ASCII letters, digits, _, . and -, with no . or - in front"
     if fault["type"] == "int_parsing_size":
         return "an integer of at most 63 bits"
     message = fault["msg"].split(", unable")[0].split(", got")[0].split(" after validation")[0]

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import os
+import pickle
 import sys
 import threading
 import time
@@ -43,7 +44,8 @@ class Order(NamedTuple):
     query: Mapping[str, str]
     tenant: str
     headers: Mapping[bytes, bytes]
-    body: object
+    body: bytes
+    """As the replica has read it, pickled."""
     digest: bytes
     size: float
     scheme: str
@@ -82,7 +84,7 @@ class Host:
             order.query,
             order.tenant,
             order.headers,
-            lambda: order.body,
+            lambda: pickle.loads(order.body),
             bytes,
             order.size,
             asyncio.Future,

@@ -76,7 +76,7 @@ class Hosts:
             largest = max(node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"])
             if size * _ROOM <= largest / 2:
                 return f"large/{size * _ROOM}/{secrets.token_hex(8)}"
-        if owner and owner != REGISTRY:
+        if owner and (owner in self.shared or is_dedicated(owner)):
             return owner
         digest = hashlib.blake2b(f"{tenant}/{session}".encode(), digest_size=8).digest()
         return self.shared[int.from_bytes(digest) % len(self.shared)]

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gradwire_engine.core.allowance import Allowance
 from gradwire_engine.core.errors import BusyError
-from gradwire_server.cluster.hosts import REGISTRY, Hosts, is_dedicated
+from gradwire_server.cluster.hosts import REGISTRY, Hosts
 from gradwire_server.cluster.tenant import SpreadTenant
 from gradwire_server.protocol.problems import UnknownSessionError
 from gradwire_server.sessions.keeper import Keeper
@@ -35,7 +35,7 @@ def keep_placing(host: str, hosts: Hosts, service: Service) -> bool:
         except Exception:
             logger.exception("placing sessions met a fault")
         idle_rounds = 0 if any(_is_needed(session.keeper) for _, session in service.sessions()) else idle_rounds + 1
-        if is_dedicated(host) and idle_rounds > _IDLE_ROUNDS:
+        if host not in (REGISTRY, *hosts.shared) and idle_rounds > _IDLE_ROUNDS:
             return True
     return False
 
@@ -46,7 +46,7 @@ def _is_needed(keeper: Keeper) -> bool:
 
 
 def _pass_on(host: str, hosts: Hosts, service: Service) -> None:
-    """Sessions that have outgrown this host, or that the registry has from a single server."""
+    """Sessions that have outgrown this host, or lie on one that is no longer among the shared, or on the registry."""
     for tenant, session in service.sessions():
         assert isinstance(tenant, SpreadTenant)
         if (

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import pickle
 import random
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from ray.exceptions import RayError
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.model.snapshot import release
 from gradwire_server.cluster.host import ACTOR, Order
-from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, REGISTRY, Hosts, Interrupted, Moved, is_dedicated
+from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, REGISTRY, Hosts, Interrupted, Moved
 from gradwire_server.protocol.codecs import File
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import CallerLeftError, Problem
@@ -44,12 +45,13 @@ class Replica(Dispatcher):
         try:
             ray.init(settings.ray, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.WARNING)
         except (ConnectionError, RayError, RuntimeError, ValueError) as error:
-            raise GradwireError(f"cannot join Ray at {settings.ray}: {error}") from None
+            raise GradwireError(
+                f"cannot join Ray at {settings.ray}; is this machine one of its nodes? Ray says: {error}"
+            ) from None
         self._for_hosts = _for_hosts(settings)
         self._hosts, self._guesses = Hosts(self._for_hosts, ACTOR), LRUCache[tuple[str, str], str](100_000)
-        self._retire_outdated_hosts()
-        for actor in [self._hosts[host] for host in (REGISTRY, *self._hosts.shared)]:
-            ray.get(actor.settings.options(max_task_retries=-1).remote())  # so that it is ready when it listens
+        while not self._are_hosts_current():
+            self._retire_outdated_hosts()
 
     def close(self) -> None:
         super().close()
@@ -98,7 +100,7 @@ class Replica(Dispatcher):
             if key and isinstance(reply, Moved):
                 host = self._guesses[key] = reply.host
             elif isinstance(reply, Problem) and reply.code == Interrupted.code:
-                if key and is_dedicated(host):  # it may have ended for good, and to ask it would start it
+                if key and host not in self._hosts.shared:  # it may have ended for good, and to ask it would start it
                     host = self._guesses[key] = REGISTRY
                 deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
                 if not is_safe or time.monotonic() > deadline:
@@ -121,6 +123,16 @@ class Replica(Dispatcher):
             ray.cancel(reference)
             raise
 
+    def _are_hosts_current(self) -> bool:
+        """It waits until they are ready."""
+        for host in (names := [REGISTRY, *self._hosts.shared]):
+            self._hosts.forget(host)
+        with suppress(RayError):
+            asked = [self._hosts[host].settings.options(max_task_retries=-1).remote() for host in names]
+            return all(found == (release(), self._for_hosts) for found in ray.get(asked))
+        time.sleep(_PAUSE_SECONDS)
+        return False
+
     def _retire_outdated_hosts(self) -> None:
         """Hosts outlive replicas, so after an upgrade or a change of settings they must be told to make way."""
         for name in ray.util.list_named_actors():
@@ -141,6 +153,7 @@ def _for_hosts(settings: Settings) -> Settings:
 def _order(call: Call) -> Order:
     body = call.body() if call.endpoint.body else None
     body = replace(body, content=bytes(body.content)) if isinstance(body, File) else body
+    body = pickle.dumps(body, pickle.HIGHEST_PROTOCOL)  # here, where one that nests too deeply is refused
     headers = {name: call.headers[name] for name in _PASSED_HEADERS if name in call.headers}
     digest = call.fingerprint() if b"idempotency-key" in headers else b""
     return Order(call.endpoint.name, call.path, call.query, call.tenant, headers, body, digest, call.size, call.scheme)

@@ -7,6 +7,7 @@ from typing import TypeVar
 from gradwire_engine.model.model import Model
 from gradwire_server.cluster.hosts import REGISTRY, Hosts, Moved
 from gradwire_server.protocol import messages as m
+from gradwire_server.protocol.problems import UnknownSessionError
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.residence import Residence
 from gradwire_server.sessions.session import Session, summary_of_listing
@@ -81,15 +82,27 @@ class SpreadTenant(Tenant):
             super()._keep(session)
 
     def _delete(self, terms: Terms, session_id: str) -> None:
-        if not self.locate(session_id):
-            return super()._delete(terms, session_id)
+        """The registry takes the session over, so that it goes in one transaction with the receipt."""
         condition = terms.without_key()
-        self.visit(session_id, lambda there: there.remove(there[session_id], condition))
-        with self._lock:
-            self._commit(terms, None, self._store, lambda _: None)
-        return self.models.refresh()
+        while True:
+            if self.locate(session_id):
+                self.visit(session_id, lambda there: _give_up(there, session_id, condition))
+                self.locate(session_id)
+            try:
+                return super()._delete(terms, session_id)
+            except UnknownSessionError:
+                if self._stored(session_id) is None:  # else it has been passed on in between
+                    raise
 
     def _stored(self, session_id: str) -> Listing | None:
         if not re.fullmatch(m.SESSION_ID, session_id):
             return None
         return next(iter(self._store.listings(sessions.c.tenant == self.name, sessions.c.id == session_id)), None)
+
+
+def _give_up(tenant: Tenant, session_id: str, condition: Terms) -> None:
+    assert isinstance(tenant, SpreadTenant)
+    condition.check((session := tenant[session_id]).keeper.version)
+    if job := session.keeper.stop_job(to_resume=False):
+        job.join()
+    tenant.hand_over(session, REGISTRY)

@@ -22,8 +22,6 @@ logger = logging.getLogger("gradwire")
 
 
 def _statements(insert: Callable[[Table], Any]) -> dict[Verb, ClauseElement]:
-    """Each gives the same result if it is run twice."""
-
     def upsert(table: Table) -> Any:
         statement = insert(table)
         others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}

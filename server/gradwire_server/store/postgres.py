@@ -1,7 +1,7 @@
 """The store in PostgreSQL, for one server or for a cluster's hosts.
 
-Each writer has a name. It raises that name's epoch when it starts, and checks it in every transaction. So one that
-was taken for dead, and has been replaced, cannot write when it wakes.
+Each writer has a name with an epoch, which it raises by 1 in every transaction, and by 2 when it starts. So one that
+was taken for dead, and has been replaced, cannot write when it wakes; and one whose commit got no answer can see its fate.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, create_engine, func, make_url, select
+from sqlalchemy import Connection, Engine, create_engine, event, func, make_url, select
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import ArgumentError
 
@@ -39,11 +39,13 @@ def _engine(url: str) -> Engine:
         if not (address := make_url(url)).drivername.startswith("postgres"):
             raise ValueError
         address = address.set(drivername="postgresql+psycopg")
-        return create_engine(address, paramstyle="format", hide_parameters=True, connect_args=_CONNECTION)
+        engine = create_engine(address, paramstyle="format", hide_parameters=True, connect_args=_CONNECTION)
     except (ArgumentError, ValueError):
         raise StorageError("the database's URL has the form postgresql://user:password@host/name") from None
     except ImportError:
         raise StorageError("PostgreSQL needs gradwire's extra 'postgres'") from None
+    event.listen(engine, "connect", lambda connection, _: (connection.execute(_SETTINGS), connection.commit()))
+    return engine
 
 
 class PostgresStore(Store):
@@ -52,7 +54,6 @@ class PostgresStore(Store):
         self._name, self._epoch = writer, 0
         self._writer: Connection | None = None
         self._patient_until = 0.0  # a wrong address should fail at once
-        self._is_committing = False
         try:
             self._persist(self._connected)
             self._epoch = self.read(self._take_over)
@@ -77,9 +78,9 @@ class PostgresStore(Store):
         connection.execute(select(func.pg_advisory_xact_lock(_PREPARING)))
         prepare(connection)
         rivals = owners.c.name != SOLE if self._name == SOLE else owners.c.name == SOLE
-        connection.execute(owners.update().where(rivals).values(epoch=owners.c.epoch + 1))
+        connection.execute(owners.update().where(rivals).values(epoch=owners.c.epoch + 2))
         claim = insert(owners).values(name=self._name, epoch=1)
-        claim = claim.on_conflict_do_update(index_elements=[owners.c.name], set_={"epoch": owners.c.epoch + 1})
+        claim = claim.on_conflict_do_update(index_elements=[owners.c.name], set_={"epoch": owners.c.epoch + 2})
         return int(connection.execute(claim.returning(owners.c.epoch)).scalar_one())
 
     def _connected(self) -> Any:
@@ -87,7 +88,6 @@ class PostgresStore(Store):
             self._writer = writer = self.engine.connect()
             lock = func.pg_try_advisory_lock if self._name == SOLE else func.pg_try_advisory_lock_shared
             try:
-                writer.exec_driver_sql(_SETTINGS)
                 if not writer.scalar(select(lock(_IN_USE))):
                     if self._epoch:  # by its own lost connection, perhaps; the epoch keeps out anyone else
                         raise self.engine.dialect.loaded_dbapi.OperationalError("the database's lock is held")
@@ -107,19 +107,40 @@ class PostgresStore(Store):
     def _begin(self) -> Any:
         try:
             cursor = self._connected().cursor()
-            cursor.execute("SELECT 1 FROM owners WHERE name = %s AND epoch = %s FOR SHARE", (self._name, self._epoch))
+            cursor.execute(
+                "UPDATE owners SET epoch = epoch + 1 WHERE name = %s AND epoch = %s", (self._name, self._epoch)
+            )
         except self._errors:
             self._disconnect()
             raise
-        if cursor.fetchone() is None:
+        if not cursor.rowcount:
             self._disconnect()
             raise ReplacedError("another server has taken over the store, so nothing was changed")
         return cursor
 
     def _commit(self, size: int) -> None:
-        self._is_committing = True
-        self._connected().commit()
-        self._is_committing = False
+        try:
+            self._connected().commit()
+        except self._errors:
+            if (epoch := self._settled_epoch()) == self._epoch:
+                raise
+            if epoch != self._epoch + 1:
+                raise ReplacedError(
+                    "another server has taken over the store; ask it whether the change was made"
+                ) from None
+        self._epoch += 1
+
+    def _settled_epoch(self) -> int:
+        """However long the database is away, since until then no one can be told the truth."""
+        while True:
+            self._disconnect()
+            with suppress(*self._errors):
+                connection = self._connected()
+                query = "SELECT epoch FROM owners WHERE name = %s FOR UPDATE"  # which waits for the commit to end
+                [(epoch,)] = connection.cursor().execute(query, (self._name,)).fetchall()
+                connection.rollback()
+                return int(epoch)
+            time.sleep(_PAUSE_SECONDS)
 
     def _roll_back(self) -> None:
         with suppress(*self._errors):
@@ -134,15 +155,15 @@ class PostgresStore(Store):
         return result
 
     def _recover(self, error: BaseException) -> None:
-        """A commit whose answer was lost may have been made. That is settled by making it again, whatever the wait."""
         if (state := getattr(error, "sqlstate", None) or "08") == "53100":
-            self._is_committing = False
             raise StorageError(DISK_FULL, code="disk_full") from None
         is_passing = isinstance(error, self.engine.dialect.loaded_dbapi.OperationalError) or state == "25P03"
         if not (is_passing and state.startswith(("08", "25P03", "40", "53300", "57P"))):
             super()._recover(error)
         self._patient_until = min(self._patient_until, time.monotonic() + _PATIENCE_SECONDS)
-        if time.monotonic() > self._patient_until and not self._is_committing:
+        if time.monotonic() > self._patient_until:
             reason = str(error).splitlines()[0]
-            raise StorageError(f"the server cannot reach its database: {reason}", code="no_database").after(1) from None
+            raise StorageError(f"the server cannot connect to its database: {reason}", code="no_database").after(
+                1
+            ) from None
         time.sleep(_PAUSE_SECONDS)

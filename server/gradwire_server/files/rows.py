@@ -27,7 +27,7 @@ class RowChecks:
     def check(self, number: int, row: Sequence[str]) -> None:
         self._first = self._first or row
         self._latest.append((number, row))
-        if row[0].startswith("#") != self._first[0].startswith("#"):
+        if 0 not in self._used and row[0].startswith("#") != self._first[0].startswith("#"):
             raise bad_table(f"only some rows start with '#', so row {number} may be a comment; remove those that are")
         if len(row) < self._needed or (self._separator == " " and not row[self._width - 1]):
             absent = min(place for place in (*self._used, self._width - 1) if place >= min(len(row), self._needed - 1))

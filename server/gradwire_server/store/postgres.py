@@ -1,7 +1,7 @@
 """The store in PostgreSQL, for one server or for a cluster's hosts.
 
 Each writer has a name with an epoch, which it raises by 1 in every transaction, and by 2 when it starts. So one that
-was taken for dead, and has been replaced, cannot write when it wakes; and one whose commit got no answer can see its fate.
+has been replaced cannot write when it wakes, and one whose commit got no answer can see whether it was made.
 """
 
 import math

@@ -20,6 +20,6 @@ def list_ops() -> m.Catalogue:
 
 
 @endpoint("GET", "/metrics")
-def read_metrics(metrics: Metrics) -> Text:
+async def read_metrics(metrics: Metrics) -> Text:
     """For Prometheus."""
     return Text(metrics.text(), MEDIA_TYPE)

@@ -16,6 +16,7 @@ from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.heap import trim_heap
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.runtime.workspace import drop_idle_workspaces
+from gradwire_server.protocol.problems import StorageError
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
@@ -99,6 +100,10 @@ class Service:
                 self._tend_all()
                 if count % _ROUNDS_A_TRIM == 0:
                     trim_heap()
+                    if self.store:
+                        self.store.tend()
+            except StorageError:
+                pass  # the store has logged it
             except Exception:
                 logger.exception("the upkeep met a fault")
 

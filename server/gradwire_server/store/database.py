@@ -140,7 +140,11 @@ class Store:
 
     @property
     def size(self) -> int:
+        """It does not block."""
         raise NotImplementedError
+
+    def tend(self) -> None:
+        """Called every few seconds."""
 
     def close(self) -> None:
         raise NotImplementedError

@@ -51,12 +51,13 @@ def _engine(url: str) -> Engine:
 class PostgresStore(Store):
     def __init__(self, url: str, writer: str = SOLE) -> None:
         super().__init__(_engine(url), insert)
-        self._name, self._epoch = writer, 0
+        self._name, self._epoch, self._size = writer, 0, 0
         self._writer: Connection | None = None
         self._patient_until = 0.0  # a wrong address should fail at once
         try:
             self._persist(self._connected)
             self._epoch = self.read(self._take_over)
+            self.tend()
         except BaseException:
             self.close()
             raise
@@ -68,7 +69,12 @@ class PostgresStore(Store):
 
     @property
     def size(self) -> int:
-        return int(self.read(lambda connection: connection.scalar(select(func.pg_total_relation_size(pieces.name)))))
+        return self._size
+
+    def tend(self) -> None:
+        self._size = int(
+            self.read(lambda connection: connection.scalar(select(func.pg_total_relation_size(pieces.name))))
+        )
 
     def close(self) -> None:
         self._disconnect()

@@ -15,7 +15,8 @@ import httpx
 import psutil
 
 from support.pages import ROOT
-from support.postgres import PASSWORD, Postgres, free_port, kill_tree
+from support.postgres import PASSWORD, Postgres, kill_tree
+from support.server import free_port
 
 KEY = "cluster-key"
 SECRETS = {"POSTGRES_PASSWORD": PASSWORD, "RAY_AUTH_TOKEN": "ray-token", "GRADWIRE_API_KEYS": f"ada:{KEY},bob:other"}

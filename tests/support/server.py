@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -15,6 +16,16 @@ from gradwire_server.serving import PrivateServer
 from gradwire_server.settings import Settings
 
 COMMAND = str(Path(sys.executable).with_name("gradwire"))
+
+
+_PORTS = iter(random.SystemRandom().sample(range(20_000, 30_000), 10_000))
+
+
+def free_port():
+    """Below the range from which the system hands ports out, so that it stays free until it is used."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 class Stores:
@@ -32,8 +43,7 @@ class Process:
     """It can be ended and started again, on the same port and folder."""
 
     def __init__(self, folder, command=COMMAND, **settings):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.data, self.log = f"http://127.0.0.1:{port}", folder / "data", folder / "log"
         self._command = [command, "serve", "--port", str(port), "--data", str(self.data)]
         settings = Stores.settings(self.data) | settings

@@ -43,6 +43,7 @@ def document() -> Schema:
         for reply in endpoint.replies:
             if reply in _MEDIA_TYPES:
                 success.setdefault("content", {})[_MEDIA_TYPES[reply]] = {"schema": {"type": "string"}}
+                success["content"] |= _files(endpoint)
             elif reply is File:
                 success["content"] = _files(endpoint)
             elif issubclass(reply, BaseModel):

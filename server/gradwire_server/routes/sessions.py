@@ -63,7 +63,7 @@ def add_nodes(session: Session, terms: Terms, body: m.NewNodes) -> m.SessionInfo
     return session.extend(terms, body.nodes)
 
 
-@endpoint("GET", f"{SESSION}/graph")
+@endpoint("GET", f"{SESSION}/graph", files=[SVG])
 def export_graph(session: Session, query: m.GraphFormat) -> m.SeededGraph | Text:
     """The graph as it was declared: in JSON that opens another session, in DOT, drawn in SVG, or as text."""
     match query.format:

@@ -48,7 +48,7 @@ class Endpoint:
     is_public: bool = False
     """Whether it needs no key."""
     files: Sequence[str] = ()
-    """The media types that it takes, or gives, as a `File`."""
+    """The media types that it takes or gives, besides messages and plain text."""
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(self.handler)

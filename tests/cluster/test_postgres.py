@@ -57,6 +57,19 @@ def test_a_commit_that_gets_no_answer_is_made_once(database, monkeypatch, is_mad
         assert (writes, store.listings()[0].version) == ([1, 2] if is_made else [1, 1, 2], 2)
 
 
+def test_a_stalled_owner_does_not_hold_up_its_successor(database):
+    with closing(PostgresStore(database, "host")) as old:
+
+        def stalled(transaction):
+            transaction.run("put_listing", [LISTING])
+            transaction._cursor.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+            PostgresStore(database, "host").close()
+
+        with pytest.raises(ReplacedError):
+            old.commit(stalled)
+        assert old.listings() == []
+
+
 def test_a_wrong_address_is_refused_at_once_without_its_password(postgres):
     for url in (f"postgresql://gradwire:hush@127.0.0.1:{postgres.port}/x", "mysql://a:hush@127.0.0.1/x", "hush"):
         with pytest.raises(StorageError) as refusal:

@@ -5,6 +5,7 @@ has been replaced cannot write when it wakes, and one whose commit got no answer
 """
 
 import math
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,15 +32,25 @@ _SETTINGS = """
     SET idle_in_transaction_session_timeout = '10s';
     SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3
 """
+_END_PREDECESSORS = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND xact_start IS NOT NULL
+    AND split_part(application_name, ' ', 1) = %s AND application_name != %s
+"""
 _CONNECTION = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "keepalives_interval": 2}
 
 
-def _engine(url: str) -> Engine:
+def _engine(url: str, application: str) -> Engine:
     try:
         if not (address := make_url(url)).drivername.startswith("postgres"):
             raise ValueError
         address = address.set(drivername="postgresql+psycopg")
-        engine = create_engine(address, paramstyle="format", hide_parameters=True, connect_args=_CONNECTION)
+        engine = create_engine(
+            address,
+            paramstyle="format",
+            hide_parameters=True,
+            connect_args=_CONNECTION | {"application_name": application},
+        )
     except (ArgumentError, ValueError):
         raise StorageError("the database's URL has the form postgresql://user:password@host/name") from None
     except ImportError:
@@ -50,7 +61,8 @@ def _engine(url: str) -> Engine:
 
 class PostgresStore(Store):
     def __init__(self, url: str, writer: str = SOLE) -> None:
-        super().__init__(_engine(url), insert)
+        self._title, self._life = f"gradwire/{writer}", secrets.token_hex(4)
+        super().__init__(_engine(url, f"{self._title} {self._life}"), insert)
         self._name, self._epoch, self._size = writer, 0, 0
         self._writer: Connection | None = None
         self._patient_until = 0.0  # a wrong address should fail at once
@@ -81,6 +93,8 @@ class PostgresStore(Store):
         self.engine.dispose()
 
     def _take_over(self, connection: Connection) -> int:
+        # A predecessor that stalled in the middle of a statement would keep its locks for good.
+        connection.exec_driver_sql(_END_PREDECESSORS, (self._title, f"{self._title} {self._life}"))
         connection.execute(select(func.pg_advisory_xact_lock(_PREPARING)))
         prepare(connection)
         rivals = owners.c.name != SOLE if self._name == SOLE else owners.c.name == SOLE

@@ -17,9 +17,9 @@ from gradwire_server import web
 from gradwire_server.protocol.messages import CHANNEL
 from gradwire_server.routes import http, openapi, umbridge
 from gradwire_server.routes.channel import Conversation
-from gradwire_server.routes.dispatch import Dispatcher, no_route
+from gradwire_server.routes.dispatch import Dispatcher
 from gradwire_server.routes.gate import Gate
-from gradwire_server.routes.table import ENDPOINTS
+from gradwire_server.routes.table import ENDPOINTS, no_route
 from gradwire_server.routes.visits import Visit
 
 _NO_SNIFFING = b"x-content-type-options", b"nosniff"

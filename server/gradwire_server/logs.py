@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 
 import orjson
 
+logger = logging.getLogger("gradwire")
+
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message", "websocket", "_ray_timestamp_ns"}
 
 
@@ -34,6 +36,6 @@ LINES = _Lines(logging.CRITICAL)
 def log_to_stdout(level: str) -> None:
     LINES.setLevel(level.upper())
     # Below warnings, uvicorn logs a WebSocket's query, where a caller may have put a key.
-    for name, least in (("gradwire", logging.INFO), ("uvicorn", logging.WARNING)):
-        logging.getLogger(name).addHandler(LINES)
-        logging.getLogger(name).setLevel(least)
+    for source, least in ((logger, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
+        source.addHandler(LINES)
+        source.setLevel(least)

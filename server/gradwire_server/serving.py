@@ -1,6 +1,5 @@
 """Runs the application under uvicorn: in the foreground, or on a thread of the caller's process."""
 
-import logging
 import signal
 import socket
 import sys
@@ -13,16 +12,15 @@ import uvicorn
 from pydantic import SecretStr
 
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.core.heap import share_one_heap
 from gradwire_engine.model.warm_up import warm_up
 from gradwire_server.app import Application
-from gradwire_server.logs import log_to_stdout
+from gradwire_server.logs import logger
 from gradwire_server.routes.dispatch import Dispatcher
+from gradwire_server.routes.local import LocalDispatcher
 from gradwire_server.sessions.service import Service
 from gradwire_server.settings import Settings
 from gradwire_server.store.opening import open_store
-
-logger = logging.getLogger("gradwire")
+from gradwire_server.tuning import dedicate_process
 
 _LARGEST_FRAME = 16 << 20
 
@@ -36,7 +34,7 @@ def _dispatcher(settings: Settings) -> Dispatcher:
         return Replica(settings)
     service = Service(settings, open_store(settings))
     warm_up()
-    return Dispatcher(settings, service)
+    return LocalDispatcher(service)
 
 
 class _Server(uvicorn.Server):
@@ -67,10 +65,8 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    share_one_heap()
-    log_to_stdout(settings.log_level)
+    dedicate_process(settings)
     server = _Server(settings)
-    sys.setswitchinterval(0.001)  # the event loop waits this long for each thread that compiles
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn raises it again once it has shut down cleanly
     server.run()
 
@@ -85,7 +81,7 @@ class PrivateServer:
             host="127.0.0.1", data=None, database=none, ray=None, api_keys=none, cors_origins=(), linger=0
         )
         self._server = _Server(settings)
-        self.service = self._server.dispatcher.service
+        self.dispatcher = self._server.dispatcher
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

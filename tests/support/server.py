@@ -121,7 +121,7 @@ def serving(data=None, **settings):
     try:
         with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:
             api = Calls(http)
-            api.url, api.service = server.url, server.service
+            api.url, api.service = server.url, server.dispatcher.service
             yield api
     finally:
         server.stop()

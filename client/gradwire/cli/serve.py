@@ -1,8 +1,5 @@
 """`gradwire serve`."""
 
-import gc
-import sys
-import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +8,7 @@ from pydantic import ValidationError
 
 from gradwire_engine.core.errors import GraphError
 from gradwire_server.settings import Settings
-
-_BLAS = "scipy.linalg.cython_blas"
+from gradwire_server.tuning import loading_quickly
 
 
 def serve(
@@ -44,16 +40,6 @@ def serve(
         fault = error.errors()[0]
         place = "".join(f"GRADWIRE_{name}: ".upper() for name in fault["loc"][:1])
         raise GraphError(place + fault["msg"].removeprefix("Value error, ")) from None
-    gc.disable()  # what is loaded now lives for good, so the collector need never look at it
-    # numba would load all of scipy.linalg, a tenth of the start, to see whether it has a BLAS that no kernel uses.
-    sys.modules[_BLAS] = None  # type: ignore[assignment]
-    from gradwire_engine.model.warm_up import warm_up  # loads numba, which --help need not wait for
-
-    del sys.modules[_BLAS]
-    threading.Thread(target=warm_up).start()  # LLVM works while Python goes on loading
-    from gradwire_server import serving
-
-    gc.freeze()
-    gc.set_threshold(50_000)  # at the default, collections take a third of the time to compile
-    gc.enable()
+    with loading_quickly():
+        from gradwire_server import serving  # loads numba, which --help need not wait for
     serving.serve(settings)

@@ -8,14 +8,16 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from gradwire_engine.core.allowance import UNBOUNDED, Allowance, Limits, current_allowance
+from gradwire_engine.core.caching import Cache
 from gradwire_engine.core.errors import BusyError, GradwireError
 from gradwire_engine.model import snapshot
 from gradwire_engine.model.model import Model
-from gradwire_server.cluster.hosts import waited
+from gradwire_server.cluster.waiting import waited
 
 R = TypeVar("R")
 
 _MOST_UNDER_WAY = 256
+_fetched = Cache[str, object](2)
 
 
 def teach_ray_models() -> None:
@@ -70,21 +72,13 @@ def _result(reference: Any) -> Any:
 
 
 def _done(work: Callable[[Any, Any, Any], object], limits: Limits, sent: Any, common: object, piece: object) -> object:
+    if (lasting := _fetched.get(key := sent[0].hex())) is None:
+        _fetched[key] = lasting = ray.get(sent[0])
     try:
         with Allowance(limits):
-            return work(_fetched(sent[0].hex(), sent), common, piece)
+            return work(lasting, common, piece)
     except GradwireError as error:
         return error
 
 
 _TASK = ray.remote(num_cpus=1, max_retries=20)(_done)  # not for ever, since it may be what kills its worker
-_latest = dict[str, object]()
-
-
-def _fetched(key: str, sent: Any) -> object:
-    """A worker keeps the latest two, in memory that its kernels may read."""
-    if key not in _latest:
-        while len(_latest) > 1:
-            del _latest[next(iter(_latest))]
-        _latest[key] = ray.get(sent[0])
-    return _latest[key]

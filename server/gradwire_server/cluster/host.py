@@ -2,60 +2,37 @@
 
 import asyncio
 import functools
-import logging
 import os
-import pickle
-import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import ray
 
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.core.heap import share_one_heap
 from gradwire_engine.model.snapshot import release
 from gradwire_engine.model.warm_up import warm_up
 from gradwire_engine.runtime.team import Team
 from gradwire_server.cluster.crew import RayCrew, teach_ray_models
-from gradwire_server.cluster.hosts import REGISTRY, Hosts, Interrupted
-from gradwire_server.cluster.placing import keep_placing
+from gradwire_server.cluster.hosts import REGISTRY, Hosts, Interrupted, Moved
+from gradwire_server.cluster.rounds import make_rounds
 from gradwire_server.cluster.tenant import SpreadTenant
-from gradwire_server.logs import log_to_stdout
-from gradwire_server.protocol.problems import INTERNAL, Problem, ReplacedError, UnknownSessionError
-from gradwire_server.routes.dispatch import Call, Dispatcher
-from gradwire_server.routes.table import BY_NAME
+from gradwire_server.logs import logger
+from gradwire_server.protocol.problems import ReplacedError, UnknownSessionError, problem_for
+from gradwire_server.routes.call import Call
+from gradwire_server.routes.local import LocalDispatcher
 from gradwire_server.sessions.service import Service
 from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.settings import Settings
 from gradwire_server.store.postgres import PostgresStore
 from gradwire_server.store.schema import sessions
-
-logger = logging.getLogger("gradwire")
-
-
-class Order(NamedTuple):
-    """A call, as it travels from a replica."""
-
-    endpoint: str
-    path: Mapping[str, str]
-    query: Mapping[str, str]
-    tenant: str
-    headers: Mapping[bytes, bytes]
-    body: bytes
-    """As the replica has read it, pickled."""
-    digest: bytes
-    size: float
-    scheme: str
+from gradwire_server.tuning import dedicate_process
 
 
 class Host:
     def __init__(self, name: str, settings: Settings) -> None:
-        share_one_heap()
-        log_to_stdout(settings.log_level)
-        sys.setswitchinterval(0.001)
+        dedicate_process(settings)
         teach_ray_models()
         warm_up()
         self._name, self._settings, self._hosts = name, settings, Hosts(settings, ACTOR)
@@ -68,79 +45,64 @@ class Host:
             Team(settings.threads or _cores_of_this_node(), RayCrew()),
             functools.partial(SpreadTenant, host=name, hosts=self._hosts),
         )
-        self._dispatcher = Dispatcher(settings, self._service)
+        self._dispatcher = LocalDispatcher(self._service)
         self._dispatcher.start()
-        threading.Thread(target=self._keep_placing, name="gradwire-placing", daemon=True).start()
+        threading.Thread(target=self._make_rounds, name="gradwire-rounds", daemon=True).start()
 
     async def settings(self) -> tuple[str, Settings]:
         return release(), self._settings
 
-    async def answer(self, order: Order) -> object:
-        """The reply, a `Problem`, or `Moved`."""
-        endpoint, path = BY_NAME[order.endpoint], order.path
-        call = Call(
-            endpoint,
-            path,
-            order.query,
-            order.tenant,
-            order.headers,
-            lambda: pickle.loads(order.body),
-            bytes,
-            order.size,
-            asyncio.Future,
-            order.scheme,
-            order.digest,
-        )
-        session = path["id"] if "session" in endpoint.needs else None
-        return await self._here(order.tenant, session, lambda: self._dispatcher.answer(call, lambda reply, _: reply))
+    async def answer(self, call: Call) -> object:
+        return await self._outcome(call.tenant, session_of(call), lambda: self._dispatcher.reply(call))
 
     async def visit(self, tenant: str, session: str, work: Callable[[Tenant], object]) -> object:
         def visited() -> object:
-            self._tenant(tenant)[session]
-            return work(self._tenant(tenant))
+            return work(self._service.tenants[tenant])
 
-        return await self._here(
+        return await self._outcome(
             tenant, session, lambda: self._dispatcher.threads.run(visited, tenant, session, asyncio.Future)
         )
 
     async def adopt(self, tenant: str, session: str) -> None:
         """Before any call comes for it, so that its job goes on and its time to live runs."""
-        await self.visit(tenant, session, lambda _: None)
+        await self._outcome(tenant, None, lambda: self._owner_of(tenant, session))
 
     async def retire(self) -> None:
         await asyncio.to_thread(self._end)
 
-    def _tenant(self, name: str) -> SpreadTenant:
-        tenant = self._service.tenants.get(name)
-        if not isinstance(tenant, SpreadTenant) or self._service.is_draining.is_set():  # its successor will answer
-            raise Interrupted
-        return tenant
-
-    async def _here(self, tenant: str, session: str | None, answer: Callable[[], Awaitable[object]]) -> object:
+    async def _outcome(self, tenant: str, session: str | None, answer: Callable[[], Awaitable[object]]) -> object:
+        """The answer, a `Problem`, or `Moved`."""
         try:
-            if tenant:
-                self._tenant(tenant)
-            if session is not None:
-                with suppress(UnknownSessionError):
-                    return await answer()
-                if moved := await asyncio.to_thread(self._tenant(tenant).locate, session):
-                    return moved
-            return await answer()
+            if self._service.is_draining.is_set() or (tenant and tenant not in self._service.tenants):
+                raise Interrupted  # its successor will answer
+            try:
+                return await answer()
+            except UnknownSessionError:
+                if session is None or (owner := await self._owner_of(tenant, session)) is None:
+                    raise
+                return Moved(owner)
         except ReplacedError:
             os._exit(1)  # Ray has another of this name, or will start one
-        except GradwireError as error:
-            return Problem.of(error)
-        except Exception:
-            logger.exception("a call met a fault")
-            return INTERNAL
+        except Exception as error:
+            return problem_for(error, host=self._name)
 
-    def _keep_placing(self) -> None:
-        if keep_placing(self._name, self._hosts, self._service):
+    async def _owner_of(self, name: str, session: str) -> str | None:
+        tenant = self._service.tenants[name]
+        assert isinstance(tenant, SpreadTenant)
+        return await asyncio.to_thread(tenant.owner_of, session)
+
+    def _make_rounds(self) -> None:
+        if make_rounds(self._name, self._hosts, self._service):
             self._end()  # which frees what Ray has set aside; the next call starts it again
 
     def _end(self) -> None:
         self._service.close()
         ray.kill(ray.get_runtime_context().current_actor)
+
+
+def session_of(call: Call) -> str | None:
+    """The one at whose host it must run."""
+    return call.path["id"] if "session" in call.endpoint.needs else None
 
 
 def _patiently(make: Callable[[], PostgresStore]) -> PostgresStore:

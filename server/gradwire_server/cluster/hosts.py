@@ -3,14 +3,13 @@
 import hashlib
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError
+from ray.exceptions import RayActorError
 
-from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.errors import BusyError
+from gradwire_server.cluster.waiting import waited
 from gradwire_server.protocol.problems import Problem
 from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.settings import Settings
@@ -27,7 +26,7 @@ _ROOM = 4  # for a large session's optimizer, gradients and plans, as a multiple
 
 
 class Moved(NamedTuple):
-    """An answer: ask this other host."""
+    """An answer: ask this host, which may be the same one, if it has only now taken the session up."""
 
     host: str
 
@@ -91,17 +90,3 @@ class Hosts:
         if isinstance(answer, Problem):
             raise answer.error()
         return answer
-
-
-def waited(reference: Any) -> Any:
-    """Its value. The work is cancelled if this thread is told to stop."""
-    try:
-        while True:
-            take_time()
-            with suppress(GetTimeoutError):
-                return ray.get(reference, timeout=0.1)
-    except RayError:
-        raise
-    except BaseException:
-        ray.cancel(reference)
-        raise

@@ -1,6 +1,7 @@
 """A replica of the API. It keeps nothing but a guess at each session's host."""
 
 import asyncio
+import functools
 import logging
 import math
 import os
@@ -19,27 +20,28 @@ from ray.exceptions import RayError
 
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.model.snapshot import release
-from gradwire_server.cluster.host import ACTOR, Order
+from gradwire_server.cluster.host import ACTOR, session_of
 from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, REGISTRY, Hosts, Interrupted, Moved
+from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import File
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import CallerLeftError, Problem
-from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher, within_memory_and_stack
+from gradwire_server.routes.call import SMALL_BODY, Call
+from gradwire_server.routes.dispatch import Dispatcher
+from gradwire_server.routes.local import FROM_SERVICE
 from gradwire_server.settings import Settings
 from gradwire_server.store.postgres import PostgresStore
 
 R = TypeVar("R")
 
-logger = logging.getLogger("gradwire")
 
-_REMOTE_NEEDS = {"session", "tenant", "tenants", "team"}
 _PASSED_HEADERS = (b"idempotency-key", b"retry-age", b"if-match", b"host")
 _UNWATCHED_SECONDS, _PAUSE_SECONDS = 0.05, 0.25
 
 
 class Replica(Dispatcher):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, None)
+        super().__init__(settings)
         PostgresStore.check(settings.database.get_secret_value())
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
@@ -58,19 +60,16 @@ class Replica(Dispatcher):
         ray.shutdown()
 
     async def answer(self, call: Call, encode: Callable[[object, Encoding], R]) -> R:
-        if _REMOTE_NEEDS.isdisjoint(call.endpoint.needs):
+        if FROM_SERVICE.keys().isdisjoint(call.endpoint.needs):
             return await super().answer(call, encode)
-        query = call.endpoint.query.read(call.query)
-        with within_memory_and_stack():
-            order = (
-                _order(call) if call.size <= SMALL_BODY else await self._offload(call, lambda: ray.put(_order(call)))
-            )
-            reply = await self._watched(
-                call, asyncio.ensure_future(self._forwarded(call, order)), getattr(query, "wait", 0)
-            )
-            if isinstance(reply, Problem):
-                raise reply.error()
-            return await asyncio.to_thread(encode, reply, query)
+        query = call.options()
+        sent = (
+            _portable(call) if call.size <= SMALL_BODY else await self._offload(call, lambda: ray.put(_portable(call)))
+        )
+        reply = await self._watched(call, asyncio.ensure_future(self._forwarded(call, sent)), getattr(query, "wait", 0))
+        if isinstance(reply, Problem):
+            raise reply.error()
+        return await asyncio.to_thread(encode, reply, query)
 
     async def _watched(self, call: Call, reply: asyncio.Future[R], wait: float) -> R:
         watches: list[asyncio.Future[Any]] = [reply]
@@ -88,15 +87,15 @@ class Replica(Dispatcher):
             for watch in watches:
                 watch.cancel()
 
-    async def _forwarded(self, call: Call, order: object) -> object:
+    async def _forwarded(self, call: Call, sent: object) -> object:
         """A call that is safe to repeat waits for a lost host to come back."""
-        key = (call.tenant, call.path["id"][:200]) if "session" in call.endpoint.needs else None
+        key = (call.tenant, session[:200]) if (session := session_of(call)) else None
         host = self._guesses.get(key, REGISTRY) if key else REGISTRY
         host = random.choice(self._hosts.shared) if "team" in call.endpoint.needs else host
         is_safe = "terms" not in call.endpoint.needs or b"idempotency-key" in call.headers
         deadline = math.inf
         while True:
-            reply = await self._asked_of(host, order)
+            reply = await self._asked_of(host, sent)
             if key and isinstance(reply, Moved):
                 host = self._guesses[key] = reply.host
             elif isinstance(reply, Problem) and reply.code == Interrupted.code:
@@ -109,10 +108,10 @@ class Replica(Dispatcher):
             else:
                 return reply
 
-    async def _asked_of(self, host: str, order: object) -> object:
+    async def _asked_of(self, host: str, sent: object) -> object:
         if not self._hosts.is_known(host):
             await asyncio.to_thread(self._hosts.__getitem__, host)
-        reference = self._hosts[host].answer.remote(order)
+        reference = self._hosts[host].answer.remote(sent)
         try:
             return await reference
         except RayError as error:
@@ -150,10 +149,13 @@ def _for_hosts(settings: Settings) -> Settings:
     return Settings.model_construct(set(), **fields)
 
 
-def _order(call: Call) -> Order:
+def _portable(call: Call) -> Call:
+    """With nothing in it that is tied to this process. A host learns that the caller has left by being cancelled."""
     body = call.body() if call.endpoint.body else None
     body = replace(body, content=bytes(body.content)) if isinstance(body, File) else body
-    body = pickle.dumps(body, pickle.HIGHEST_PROTOCOL)  # here, where one that nests too deeply is refused
+    pickled = pickle.dumps(body, pickle.HIGHEST_PROTOCOL)  # here, where one that nests too deeply is refused
     headers = {name: call.headers[name] for name in _PASSED_HEADERS if name in call.headers}
-    digest = call.fingerprint() if b"idempotency-key" in headers else b""
-    return Order(call.endpoint.name, call.path, call.query, call.tenant, headers, body, digest, call.size, call.scheme)
+    fingerprint = functools.partial(bytes, call.fingerprint() if b"idempotency-key" in headers else b"")
+    return call._replace(
+        headers=headers, body=functools.partial(pickle.loads, pickled), gone=asyncio.Future, fingerprint=fingerprint
+    )

@@ -24,22 +24,23 @@ class SpreadTenant(Tenant):
     def __init__(self, grounds: Grounds, stored: Iterable[Listing], host: str, hosts: Hosts) -> None:
         assert grounds.store is not None
         self._store, self._host, self._hosts = grounds.store, host, hosts
+        grounds.jobs_elsewhere = self._jobs_elsewhere
         super().__init__(grounds, stored)
 
-    def locate(self, session_id: str) -> Moved | None:
-        """None if this host is the one to answer for it. If the store says that it is this host's, it now is."""
+    def owner_of(self, session_id: str) -> str | None:
+        """The host to ask; None if there is no such session. If the store says that it is this host's, it now is."""
         with self._lock:
             if session_id in self._sessions:
-                return None
+                return self._host
             listing = self._stored(session_id)
             if (owner := (listing and listing.owner) or REGISTRY) != self._host:
-                return Moved(owner)
+                return owner
             if listing is None:
                 return None
             self._sessions[session_id] = session = self._session(Residence(self.grounds, listing, durable=True))
         if listing.job:
             session.keeper.load()
-        return None
+        return owner
 
     def hand_over(self, session: Session, owner: str) -> None:
         with session.keeper.leaving(), self._lock:
@@ -48,10 +49,16 @@ class SpreadTenant(Tenant):
         self._hosts[owner].adopt.remote(self.name, session.id)
 
     def visit(self, session_id: str, work: Callable[[Tenant], R]) -> R:
-        while moved := self.locate(session_id):
-            if not isinstance(answer := self._hosts.visit(moved.host, self.name, session_id, work), Moved):
-                return answer
-        return super().visit(session_id, work)
+        while True:
+            if host := self._other_owner(session_id):
+                if not isinstance(answer := self._hosts.visit(host, self.name, session_id, work), Moved):
+                    return answer
+                continue
+            try:
+                return work(self)
+            except UnknownSessionError:
+                if self.owner_of(session_id) is None:  # else it has been passed on in between
+                    raise
 
     def _publishers(self) -> list[Listing]:
         own = {listing.id: listing for listing in super()._publishers()}
@@ -70,7 +77,8 @@ class SpreadTenant(Tenant):
         return super()._has(session_id) or self._stored(session_id) is not None
 
     def _count(self) -> int:
-        return self._store.count(self.name) + sum(not session.keeper.is_durable for session in self.sessions())
+        stored = self._store.count(sessions.c.tenant == self.name)
+        return stored + sum(not session.keeper.is_durable for session in self.sessions())
 
     def _owner_for(self, session_id: str, model: Model) -> str | None:
         return self._hosts.owner_for(self.name, session_id, model.size)
@@ -85,14 +93,21 @@ class SpreadTenant(Tenant):
         """The registry takes the session over, so that it goes in one transaction with the receipt."""
         condition = terms.without_key()
         while True:
-            if self.locate(session_id):
+            if self._other_owner(session_id):
                 self.visit(session_id, lambda there: _give_up(there, session_id, condition))
-                self.locate(session_id)
+                self.owner_of(session_id)
             try:
                 return super()._delete(terms, session_id)
             except UnknownSessionError:
                 if self._stored(session_id) is None:  # else it has been passed on in between
                     raise
+
+    def _other_owner(self, session_id: str) -> str | None:
+        return None if (owner := self.owner_of(session_id)) == self._host else owner
+
+    def _jobs_elsewhere(self) -> int:
+        is_others = sessions.c.owner != self._host
+        return self._store.count(sessions.c.tenant == self.name, sessions.c.job.is_not(None), is_others)
 
     def _stored(self, session_id: str) -> Listing | None:
         if not re.fullmatch(m.SESSION_ID, session_id):

@@ -18,7 +18,7 @@ from gradwire_engine.core.arrays import NON_FINITE, parse_array
 from gradwire_engine.core.budget import BUDGET, Claim
 from gradwire_engine.core.dtypes import NAMES, Array
 from gradwire_engine.core.errors import GraphError, LimitError, quote
-from gradwire_server.protocol.problems import UnreadableError
+from gradwire_server.protocol.problems import UnreadableError, too_deep
 
 JSON, MSGPACK, SAFETENSORS = "application/json", "application/msgpack", "application/x-safetensors"
 CSV, TSV, NPZ = "text/csv", "text/tab-separated-values", "application/x-npz"
@@ -63,7 +63,7 @@ def decode(body: Bytes, media_type: str, claim: Claim | None = None) -> Any:
         return orjson.loads(memoryview(body)[len(_MARK) :] if body[: len(_MARK)] == _MARK else body)
     except ValueError as error:
         if isinstance(error, msgpack.StackError) or "depth" in str(error):
-            raise GraphError("the body nests too deeply", code="too_deep") from None
+            raise too_deep() from None
         if "max_array_len" in str(error) and claim:
             raise LimitError("a list in the body is too long; send tensors packed") from None
         if not isinstance(error, orjson.JSONDecodeError):

@@ -4,6 +4,7 @@ from http import HTTPStatus
 
 from gradwire_engine.core.errors import BusyError, GradwireError, GraphError, LimitError, NonFiniteError
 from gradwire_engine.core.validation import Report
+from gradwire_server.logs import logger
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -125,4 +126,18 @@ class Problem(Report):
         return error.after(self.retry_after) if isinstance(error, BusyError) and self.retry_after else error
 
 
-INTERNAL = Problem.of(GradwireError("this is a fault in the server; its log has more", code="internal"))
+def too_deep() -> GraphError:
+    return GraphError("the body nests too deeply", code="too_deep")
+
+
+def problem_for(error: Exception, **about: object) -> Problem:
+    """What a caller is told of any failure. One that is the server's own fault is logged, with `about`."""
+    match error:
+        case GradwireError():
+            return Problem.of(error)
+        case MemoryError():
+            return Problem.of(LimitError("the server has too little memory for this"))
+        case RecursionError():
+            return Problem.of(too_deep())
+    logger.error("the server met a fault", exc_info=error, extra=about)
+    return Problem.of(GradwireError("this is a fault in the server; its log has more", code="internal"))

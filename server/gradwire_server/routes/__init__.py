@@ -1,5 +1,5 @@
-"""The ways in. Importing this package fills `table.ENDPOINTS`."""
+"""The ways in: HTTP, the channel and UM-Bridge, over one table of endpoints."""
 
-from gradwire_server.routes import calls, jobs, models, service, sessions
+from gradwire_server.routes import endpoints
 
-__all__ = ["calls", "jobs", "models", "service", "sessions"]
+__all__ = ["endpoints"]

@@ -13,10 +13,10 @@ from starlette.types import Receive
 
 from gradwire_engine.core.budget import Claim, in_units
 from gradwire_engine.core.errors import LimitError, quote
+from gradwire_server.apart.repacking import LARGE_JSON, decode_apart
 from gradwire_server.protocol.codecs import JSON, Bytes, File, decode, decoded_size, is_msgpack
 from gradwire_server.protocol.gathering import Gathering
 from gradwire_server.protocol.problems import CallerLeftError, UnreadableError
-from gradwire_server.protocol.repacking import LARGE_JSON, decode_apart
 from gradwire_server.routes.table import Endpoint
 from gradwire_server.settings import Settings
 

@@ -14,9 +14,10 @@ from gradwire_engine.core.budget import Claim
 from gradwire_engine.core.errors import GraphError
 from gradwire_server.protocol.codecs import JSON, MSGPACK, File, decode, encode_json, encode_msgpack
 from gradwire_server.protocol.messages import ChannelRequest, Encoding
-from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher, no_route
+from gradwire_server.routes.call import SMALL_BODY, Call, fingerprint_of
+from gradwire_server.routes.dispatch import Dispatcher
 from gradwire_server.routes.lingering import Lingering
-from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
+from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text, no_route
 from gradwire_server.routes.visits import Visit
 
 _LONGEST_KEPT_PATH = 256
@@ -86,9 +87,10 @@ class Conversation:
         def body() -> object:
             return {} if request.body is None else request.body
 
-        def content() -> bytes:
+        def fingerprint() -> bytes:
             """As it would be over HTTP, so that a retry may come by either way."""
-            return b"" if request.body is None else (encode_json if media_type == JSON else encode_msgpack)(body())
+            encode = encode_json if media_type == JSON else encode_msgpack
+            return fingerprint_of(endpoint, path, query, b"" if request.body is None else encode(request.body))
 
         route = _route if len(request.path) > _LONGEST_KEPT_PATH else _kept_route
         endpoint, path, query = route(request.method, request.path)
@@ -96,7 +98,9 @@ class Conversation:
         given = request.headers
         headers = {name.lower().encode(): str(value).encode() for name, value in given.items()} if given else {}
         headers[b"host"] = self._visit.headers.get(b"host", b"localhost")
-        return Call(endpoint, path, query, self._tenant, headers, body, content, size, self._gone, self._visit.scheme)
+        return Call(
+            endpoint, path, query, self._tenant, headers, body, size, self._gone, fingerprint, self._visit.scheme
+        )
 
 
 def _weight(frame: Message) -> int:

@@ -23,9 +23,10 @@ from gradwire_server.protocol.codecs import (
 from gradwire_server.protocol.messages import Encoding
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
 from gradwire_server.routes.bodies import Body
-from gradwire_server.routes.dispatch import Call, Dispatcher, methods_of, no_route
+from gradwire_server.routes.call import Call, fingerprint_of
+from gradwire_server.routes.dispatch import Dispatcher
 from gradwire_server.routes.gate import Gate
-from gradwire_server.routes.table import Endpoint, Events, Text
+from gradwire_server.routes.table import Endpoint, Events, Text, methods_of, no_route
 from gradwire_server.routes.visits import Visit
 
 _INERT = {"Content-Security-Policy": "default-src 'none'"}  # for a browser that opens a drawing by itself
@@ -53,12 +54,14 @@ class Responder:
         visit.tenant, visit.session = tenant or None, path.get("id")
         query = dict(QueryParams(scope["query_string"])) if scope["query_string"] else {}
         with Body(headers, self._dispatcher.settings) as body:
+
+            def fingerprint() -> bytes:
+                return fingerprint_of(endpoint, path, query, body.content)
+
             if endpoint.body:
                 await body.receive(receive)
             message, gone = functools.partial(body.read, endpoint), functools.partial(disconnection, receive)
-            call = Call(
-                endpoint, path, query, tenant, headers, message, lambda: body.content, body.size, gone, visit.scheme
-            )
+            call = Call(endpoint, path, query, tenant, headers, message, body.size, gone, fingerprint, visit.scheme)
             return await self._dispatcher.answer(call, functools.partial(self._encoded, headers.get(b"accept", b"")))
 
     def _encoded(self, accepted: bytes, reply: object, query: Encoding) -> Response:

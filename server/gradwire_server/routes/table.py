@@ -15,7 +15,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
+from gradwire_engine.core.errors import GradwireError, quote, suggestion
 from gradwire_server.protocol.messages import Encoding
+from gradwire_server.protocol.problems import NotFoundError, WrongMethodError
 
 H = TypeVar("H", bound=Callable[..., object])
 
@@ -64,19 +66,30 @@ class Endpoint:
     def plain_query(self) -> Encoding:
         return self.query()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _named, (self.name,)
+
 
 def _members(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) or (hint,)
 
 
 ENDPOINTS: list[Endpoint] = []
-BY_NAME: dict[str, Endpoint] = {}
+_BY_NAME: dict[str, Endpoint] = {}
 """The inner ones too."""
+
+
+def _named(name: str) -> Endpoint:
+    return _BY_NAME[name]
+
+
+def endpoint_of(handler: Callable[..., object]) -> Endpoint:
+    return _BY_NAME[handler.__name__]
 
 
 def endpoint(method: str, path: str, status: int = 200, **traits: Any) -> Callable[[H], H]:
     def register(handler: H) -> H:
-        BY_NAME[handler.__name__] = made = Endpoint(method, path, handler, status, **traits)
+        _BY_NAME[handler.__name__] = made = Endpoint(method, path, handler, status, **traits)
         if method:
             ENDPOINTS.append(made)
         return handler
@@ -87,3 +100,17 @@ def endpoint(method: str, path: str, status: int = 200, **traits: Any) -> Callab
 def inner(**traits: Any) -> Callable[[H], H]:
     """An endpoint with no route, which the server itself calls."""
     return endpoint("", "/", **traits)
+
+
+def methods_of(path: str) -> list[str]:
+    return [endpoint.method for endpoint in ENDPOINTS if endpoint.pattern.match(path)]
+
+
+def no_route(method: str, path: str) -> GradwireError:
+    if methods := methods_of(path):
+        return WrongMethodError(f"{quote(path)} takes {', '.join(methods)}, got {quote(method)}")
+    session_id = [*path.split("/"), "", "", ""][3][:128] or "{id}"
+    paths = {endpoint.path.replace("{id}", session_id) for endpoint in ENDPOINTS}
+    return NotFoundError(
+        f"there is no route {quote(path)}{suggestion(path, paths) or '; see /docs'}", code="unknown_route"
+    )

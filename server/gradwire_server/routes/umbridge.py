@@ -2,7 +2,6 @@
 
 import functools
 import typing
-from typing import Any
 
 import numpy as np
 import orjson
@@ -14,16 +13,17 @@ from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, quote, suggestion
 from gradwire_server.protocol.codecs import JSON, encode_json
 from gradwire_server.protocol.problems import NotFoundError, Problem
-from gradwire_server.routes import models
 from gradwire_server.routes.bodies import Body
-from gradwire_server.routes.dispatch import SMALL_BODY, Call, Dispatcher
+from gradwire_server.routes.call import SMALL_BODY, Call
+from gradwire_server.routes.dispatch import Dispatcher
+from gradwire_server.routes.endpoints import models
 from gradwire_server.routes.gate import Gate
 from gradwire_server.routes.http import disconnection, refusal
-from gradwire_server.routes.table import BY_NAME
+from gradwire_server.routes.table import endpoint_of
 from gradwire_server.routes.visits import Visit
 from gradwire_server.sessions.bridge import Verb
 
-_FINDING, _ASKING = BY_NAME[models.models_for.__name__], BY_NAME[models.question_model.__name__]
+_FINDING, _ASKING = endpoint_of(models.models_for), endpoint_of(models.question_model)
 _ERROR_TYPES = {404: "ModelNotFound", 400: "InvalidInput", 422: "InvalidInput"}
 
 
@@ -51,8 +51,8 @@ class _Bridge:
     async def _answer(self, scope: Scope, receive: Receive, visit: Visit) -> bytes:
         secret, gone = scope["path_params"].get("secret"), functools.partial(disconnection, receive)
         tenant = "" if secret else self._gate.tenant(visit.headers)
-        call = Call(_FINDING, {}, {}, tenant, visit.headers, lambda: {"secret": secret}, bytes, 0, gone)
-        tenant, published = await self._dispatcher.answer(call, lambda reply, _: typing.cast(Any, reply))
+        call = Call(_FINDING, {}, {}, tenant, visit.headers, lambda: {"secret": secret}, 0, gone)
+        tenant, published = await self._dispatcher.reply(call)
         if not tenant:
             raise NotFoundError("no model is published at this URL", code="unknown_model")
         visit.tenant = tenant
@@ -69,7 +69,7 @@ class _Bridge:
                 raise NotFoundError(detail, code="unknown_model")
             visit.session = model.session
             question = {"verb": self._verb, "inputs": model.inputs, "outputs": model.outputs, "message": message}
-            call = Call(_ASKING, {"id": model.session}, {}, tenant, visit.headers, lambda: question, bytes, size, gone)
+            call = Call(_ASKING, {"id": model.session}, {}, tenant, visit.headers, lambda: question, size, gone)
             return await self._dispatcher.answer(call, lambda reply, _: orjson.dumps(reply, _vector))
 
 

@@ -8,12 +8,9 @@ from collections.abc import Mapping
 
 from starlette.types import Scope
 
-from gradwire_engine.core.errors import GradwireError
 from gradwire_server.logs import LINES
-from gradwire_server.protocol.problems import INTERNAL, Problem
+from gradwire_server.protocol.problems import Problem, problem_for
 from gradwire_server.sessions.ids import new_id
-
-logger = logging.getLogger("gradwire")
 
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 _KEY = "gradwire.visit"
@@ -46,9 +43,7 @@ class Visit:
         return time.perf_counter() - self._start
 
     def refusal(self, error: Exception) -> Problem:
-        if not isinstance(error, GradwireError):
-            logger.error("a request met a fault", exc_info=error, extra={"request": self.id.decode()})
-        problem = Problem.of(error) if isinstance(error, GradwireError) else INTERNAL
+        problem = problem_for(error, request=self.id.decode())
         traceback.clear_frames(error.__traceback__)  # their tensors would else wait for the garbage collector
         self.status, self.code = problem.status, problem.code
         return problem

@@ -1,6 +1,5 @@
 """A job runs a solver on a thread of its own, which changes the session only in its turns."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,22 +7,17 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from gradwire_engine.core.allowance import Allowance, current_allowance
-from gradwire_engine.core.errors import GradwireError, LimitError
-from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Bookmark, Solver
 from gradwire_engine.solvers.settings import TrainResult
-from gradwire_engine.solvers.sharded import ShardedTraining
-from gradwire_engine.solvers.train import Training
-from gradwire_server.protocol.messages import JobHistory, JobInfo, JobRequest
-from gradwire_server.protocol.problems import INTERNAL, Problem
-
-logger = logging.getLogger("gradwire")
+from gradwire_server.logs import logger
+from gradwire_server.protocol.messages import JobHistory, JobInfo
+from gradwire_server.protocol.problems import problem_for
 
 _SAVE_SECONDS = 3
 _SAVED_BYTES_A_SECOND = 8 << 20  # a disk takes thirty times that, so a large model spends 3% of its time on saves
 
 
-class Host(Protocol):
+class Employer(Protocol):
     """What a job needs of its session."""
 
     @property
@@ -38,22 +32,12 @@ class Host(Protocol):
         """As it is to be reported."""
 
 
-def solver_for(model: Model, request: JobRequest, bookmark: Bookmark | None = None) -> Solver:
-    if request.kind != "train":
-        from gradwire_engine.solvers.starts import search_for  # SciPy's solvers would add a third to start-up
-
-        return search_for(model, request, bookmark)
-    if model.team and model.team.crew and request.parallel == "synchronous" and (request.workers or 1) > 1:
-        return ShardedTraining(model, request, bookmark, model.team.crew)
-    return Training(model, request, bookmark)
-
-
 class Job:
     """One that is never started stands for a job that has ended."""
 
     def __init__(self, info: JobInfo) -> None:
         self.id, self._info = info.id, info
-        self._run: tuple[Solver, Host] | None = None
+        self._run: tuple[Solver, Employer] | None = None
         self._allowance = Allowance(current_allowance().limits)
         self._is_suspended = False
         self._listeners: set[Callable[[], object]] = set()
@@ -79,10 +63,10 @@ class Job:
         is_training = isinstance(result, TrainResult)
         return JobHistory.read(dict(result) if result and is_training else {"history": [], "validation": []})
 
-    def start(self, solver: Solver, host: Host) -> None:
-        self._run = solver, host
+    def start(self, solver: Solver, employer: Employer) -> None:
+        self._run = solver, employer
         self._over.clear()
-        threading.Thread(target=self._work, args=(solver, host), name="gradwire-job", daemon=True).start()
+        threading.Thread(target=self._work, args=(solver, employer), name="gradwire-job", daemon=True).start()
 
     def stop(self, *, to_resume: bool = False) -> None:
         """The step that it is in is dropped, and those before are kept."""
@@ -104,43 +88,38 @@ class Job:
         finally:
             self._listeners.discard(listener)
 
-    def _work(self, solver: Solver, host: Host) -> None:
+    def _work(self, solver: Solver, employer: Employer) -> None:
         try:
             with self._allowance:
-                ending = self._solved(solver, host)
+                ending = self._solved(solver, employer)
             if self._is_suspended and ending["status"] == "cancelled":
-                host.save_progress(info := self.info, solver.bookmark)
+                employer.save_progress(info := self.info, solver.bookmark)
             else:
-                info = host.end_job(self.info.model_copy(update=ending))
+                info = employer.end_job(self.info.model_copy(update=ending))
             self._info = info
             logger.info("job %s", "suspended" if info.status == "running" else info.status, extra={"job": self.id})
-        except Exception:
-            logger.exception("a job's end met a fault", extra={"job": self.id})
-            self._info = self.info.model_copy(update={"status": "failed", "error": INTERNAL})
+        except Exception as error:
+            self._info = self.info.model_copy(update=self._failure(error))
         finally:
             self._run = None  # and the solver's data with it
             self._over.set()
             for listener in list(self._listeners):
                 listener()
 
-    def _solved(self, solver: Solver, host: Host) -> dict[str, object]:
+    def _solved(self, solver: Solver, employer: Employer) -> dict[str, object]:
         due = time.monotonic() + _SAVE_SECONDS
 
         def save_if_due() -> None:
             nonlocal due
             if time.monotonic() > due:
-                size = host.save_progress(self.info, solver.bookmark)
+                size = employer.save_progress(self.info, solver.bookmark)
                 due = time.monotonic() + max(_SAVE_SECONDS, size / _SAVED_BYTES_A_SECOND)
 
         try:
-            result, finished = solver.run(host.job_turn, save_if_due)
-        except GradwireError as error:
-            problem = Problem.of(error)
-        except MemoryError:
-            problem = Problem.of(LimitError("the server has too little memory for this job"))
-        except Exception:
-            logger.exception("a job met a fault", extra={"job": self.id})
-            problem = INTERNAL
-        else:
-            return {"status": "done" if finished else "cancelled", "result": result}
-        return {"status": "failed", "error": problem}
+            result, finished = solver.run(employer.job_turn, save_if_due)
+        except Exception as error:
+            return self._failure(error)
+        return {"status": "done" if finished else "cancelled", "result": result}
+
+    def _failure(self, error: Exception) -> dict[str, object]:
+        return {"status": "failed", "error": problem_for(error, job=self.id)}

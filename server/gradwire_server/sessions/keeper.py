@@ -1,6 +1,5 @@
 """The order of what happens to one session: its turns, its versions, and its job."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,20 +11,20 @@ from gradwire_engine.core.errors import BusyError, GradwireError, quote
 from gradwire_engine.core.validation import read
 from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Bookmark, Solver
+from gradwire_engine.solvers.choice import solver_for
+from gradwire_server.logs import logger
 from gradwire_server.protocol.messages import JobInfo, JobRequest, NewJob
 from gradwire_server.protocol.problems import ConflictError, Problem, StorageError, UnknownSessionError
 from gradwire_server.sessions.contents import Contents
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.ids import new_id
-from gradwire_server.sessions.jobs import Job, solver_for
+from gradwire_server.sessions.jobs import Job
 from gradwire_server.sessions.residence import Residence
 from gradwire_server.sessions.terms import Terms
 from gradwire_server.sessions.turns import Turns
 from gradwire_server.store.schema import Listing
 
 R = TypeVar("R")
-
-logger = logging.getLogger("gradwire")
 
 
 class Keeper:

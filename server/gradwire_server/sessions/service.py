@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.heap import trim_heap
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.runtime.workspace import drop_idle_workspaces
+from gradwire_server.logs import logger
 from gradwire_server.protocol.problems import StorageError
 from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.session import Session
@@ -24,8 +24,6 @@ from gradwire_server.sessions.terms import UNCONDITIONAL
 from gradwire_server.settings import KEYLESS_TENANT, Settings
 from gradwire_server.store.database import Store
 from gradwire_server.store.schema import Listing
-
-logger = logging.getLogger("gradwire")
 
 _ROUND_SECONDS = 1
 _ROUNDS_A_TRIM = 10

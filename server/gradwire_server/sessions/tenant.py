@@ -1,7 +1,6 @@
 """One tenant's sessions. Nothing here can reach another's."""
 
 import heapq
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,6 +9,7 @@ from typing import TypeVar
 
 from gradwire_engine.core.errors import quote
 from gradwire_engine.model.model import Model
+from gradwire_server.logs import logger
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.problems import (
     ConflictError,
@@ -33,7 +33,6 @@ from gradwire_server.store.shelf import Shelf
 
 R = TypeVar("R")
 
-logger = logging.getLogger("gradwire")
 
 _OWN_SHELF = ""  # no session's id; it holds the receipts for opening and deleting sessions
 

@@ -1,6 +1,5 @@
 """Transactions on the tables, whichever database holds them. One thread writes at a time, and any number read."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +9,7 @@ from sqlalchemy import ClauseElement, ColumnElement, Connection, Engine, Row, Ta
 from sqlalchemy.exc import DBAPIError
 
 from gradwire_engine.core.allowance import TooSlow
+from gradwire_server.logs import logger
 from gradwire_server.protocol.problems import StorageError
 from gradwire_server.store.schema import Listing, pieces, sessions
 
@@ -17,8 +17,6 @@ R = TypeVar("R")
 Verb: TypeAlias = Literal["put_listing", "drop_listing", "put_piece", "drop_pieces_from", "drop_all_pieces"]
 
 DISK_FULL = "the server's disk is full or takes no writes, so nothing was changed"
-
-logger = logging.getLogger("gradwire")
 
 
 def _statements(insert: Callable[[Table], Any]) -> dict[Verb, ClauseElement]:
@@ -93,18 +91,13 @@ class Store:
 
         return self._persist(attempt)
 
-    def listings(
-        self,
-        *conditions: ColumnElement[bool],
-    ) -> list[Listing]:
+    def listings(self, *conditions: ColumnElement[bool]) -> list[Listing]:
         query = sessions.select().where(*conditions)
         return self.read(lambda connection: [Listing(*row) for row in connection.execute(query)])
 
-    def count(self, tenant: str) -> int:
-        return (
-            self.read(lambda connection: connection.scalar(select(func.count()).where(sessions.c.tenant == tenant)))
-            or 0
-        )
+    def count(self, *conditions: ColumnElement[bool]) -> int:
+        query = select(func.count()).select_from(sessions).where(*conditions)
+        return self.read(lambda connection: connection.execute(query).scalar_one())
 
     def read_pieces(self, tenant: str, session: str, use: Callable[[Iterator[Row[Any]]], R]) -> R:
         """In order, a few at a time."""

@@ -10,8 +10,9 @@ from typing import Any
 from sqlalchemy.dialects.sqlite import insert
 
 from gradwire_engine.core.allowance import TooSlow, current_allowance
+from gradwire_server.logs import logger
 from gradwire_server.protocol.problems import StorageError
-from gradwire_server.store.database import DISK_FULL, Store, logger
+from gradwire_server.store.database import DISK_FULL, Store
 from gradwire_server.store.folder import FILE, PAGE, Folder
 from gradwire_server.store.migrations import prepare
 from gradwire_server.store.salvage import repair

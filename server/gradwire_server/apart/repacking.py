@@ -10,9 +10,9 @@ from typing import Any
 from gradwire_engine.core.arrays import parse_array
 from gradwire_engine.core.dtypes import NAMES
 from gradwire_engine.core.errors import GradwireError, GraphError, LimitError
-from gradwire_server.protocol.apart import run_apart
+from gradwire_server.apart.process import run_apart
 from gradwire_server.protocol.codecs import JSON, MSGPACK, Bytes, decode, msgpack_pieces
-from gradwire_server.protocol.problems import Problem
+from gradwire_server.protocol.problems import Problem, too_deep
 
 LARGE_JSON = 32 << 20
 
@@ -55,7 +55,7 @@ def _repack(body: bytes) -> list[Bytes]:
     try:
         return msgpack_pieces([_with_packed_tensors(decode(body, JSON)), None])
     except (RecursionError, ValueError):
-        problem = Problem.of(GraphError("the body nests too deeply", code="too_deep"))
+        problem = Problem.of(too_deep())
     except GradwireError as error:
         problem = Problem.of(error)
     return msgpack_pieces([None, problem])

@@ -1,7 +1,6 @@
-"""A host's rounds: it passes on sessions that belong elsewhere, and a large session's host ends when it is idle."""
+"""What a host does of its own accord, round after round."""
 
 import itertools
-import logging
 import time
 from contextlib import suppress
 
@@ -9,19 +8,18 @@ from gradwire_engine.core.allowance import Allowance
 from gradwire_engine.core.errors import BusyError
 from gradwire_server.cluster.hosts import REGISTRY, Hosts
 from gradwire_server.cluster.tenant import SpreadTenant
+from gradwire_server.logs import logger
 from gradwire_server.protocol.problems import UnknownSessionError
 from gradwire_server.sessions.keeper import Keeper
 from gradwire_server.sessions.service import Service
 from gradwire_server.store.schema import sessions
-
-logger = logging.getLogger("gradwire")
 
 _ROUND_SECONDS = 1
 _LOADING_SECONDS = 120
 _ROUNDS_A_SURVEY = _IDLE_ROUNDS = 10
 
 
-def keep_placing(host: str, hosts: Hosts, service: Service) -> bool:
+def make_rounds(host: str, hosts: Hosts, service: Service) -> bool:
     """Until the service is drained; or, which gives true, until this host is no longer needed."""
     idle_rounds = 0
     for count in itertools.count():
@@ -33,7 +31,7 @@ def keep_placing(host: str, hosts: Hosts, service: Service) -> bool:
                 if host == REGISTRY and count % _ROUNDS_A_SURVEY == 0:
                     _survey(hosts, service)
         except Exception:
-            logger.exception("placing sessions met a fault")
+            logger.exception("a host's round met a fault")
         idle_rounds = 0 if any(_is_needed(session.keeper) for _, session in service.sessions()) else idle_rounds + 1
         if host not in (REGISTRY, *hosts.shared) and idle_rounds > _IDLE_ROUNDS:
             return True

@@ -1,12 +1,12 @@
-"""Work in a process of its own, where it holds up no other call, can be stopped, and cannot crash the server."""
+"""Runs one of this package's modules."""
 
-import logging
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 
 from gradwire_engine.core.allowance import take_time
+from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import Bytes
 
 _LOOK_SECONDS = 0.05  # at whether the call has been told to stop
@@ -30,5 +30,5 @@ def run_apart(module: str, given: Bytes) -> bytes | None:
         faults.seek(0)
         if process.returncode:
             details = {"status": process.returncode, "printed": faults.read(4000).decode(errors="replace")}
-            logging.getLogger("gradwire").error("%s failed", module, extra=details)
+            logger.error("%s failed", module, extra=details)
         return None if process.returncode else printed.read()

@@ -4,9 +4,9 @@ from gradwire_engine.core.errors import GraphError
 from gradwire_engine.graph.export import as_dot, as_text
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.model import Model
+from gradwire_server.apart.drawing import SVG, svg_of
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, TSV, File
-from gradwire_server.protocol.drawing import SVG, svg_of
 from gradwire_server.routes.table import SESSION, Text, endpoint
 from gradwire_server.sessions import changes
 from gradwire_server.sessions.checkpoints import checkpoint_of, model_from

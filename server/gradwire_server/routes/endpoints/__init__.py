@@ -1,0 +1,5 @@
+"""What each route does. Importing this package fills `table.ENDPOINTS`."""
+
+from gradwire_server.routes.endpoints import calls, jobs, models, service, sessions
+
+__all__ = ["calls", "jobs", "models", "service", "sessions"]

@@ -1,0 +1,35 @@
+"""Settings of the whole interpreter, for a process that does nothing but serve."""
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradwire_engine.core.heap import share_one_heap
+from gradwire_server.logs import log_to_stdout
+from gradwire_server.settings import Settings
+
+_BLAS = "scipy.linalg.cython_blas"
+
+
+def dedicate_process(settings: Settings) -> None:
+    share_one_heap()
+    log_to_stdout(settings.log_level)
+    sys.setswitchinterval(0.001)  # the event loop waits this long for each thread that compiles
+    gc.set_threshold(50_000)  # at the default, collections take a third of the time to compile
+
+
+@contextmanager
+def loading_quickly() -> Iterator[None]:
+    """Around the first import of the server."""
+    gc.disable()  # what is loaded now lives for good, so the collector need never look at it
+    # numba would load all of scipy.linalg, a tenth of the start, to see whether it has a BLAS that no kernel uses.
+    sys.modules[_BLAS] = None  # type: ignore[assignment]
+    from gradwire_engine.model.warm_up import warm_up
+
+    del sys.modules[_BLAS]
+    threading.Thread(target=warm_up).start()  # LLVM works while Python goes on loading
+    yield
+    gc.freeze()
+    gc.enable()

@@ -6,7 +6,8 @@ from scipy.optimize import curve_fit
 
 import gradwire as gw
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.runtime.team import Team
 
 TRUTH = np.array([3, 2, 0.5, 2, 5, 0.8, 4, 7.5, 0.6])

@@ -48,7 +48,7 @@ from gradwire_engine.ops.arithmetic import (
     stop_gradient,
     subtract,
 )
-from gradwire_engine.ops.convolution import avg_pool1d, avg_pool2d, conv1d, conv2d, conv3d, max_pool1d, max_pool2d
+from gradwire_engine.ops.convolution import conv1d, conv2d, conv3d
 from gradwire_engine.ops.derivatives import grad, hessian, jacobian, jvp, vjp
 from gradwire_engine.ops.einsum import einsum
 from gradwire_engine.ops.indexing import embedding, index_add, one_hot, slice, take, take_along_axis
@@ -87,6 +87,7 @@ from gradwire_engine.ops.matrices import diag, diagonal, trace, tril, triu
 from gradwire_engine.ops.networks import dropout, layer_norm, linear, scaled_dot_product_attention
 from gradwire_engine.ops.ode import odeint
 from gradwire_engine.ops.padding import pad
+from gradwire_engine.ops.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from gradwire_engine.ops.random import categorical, random_normal, random_uniform
 from gradwire_engine.ops.reductions import (
     all,
@@ -153,7 +154,8 @@ from gradwire_engine.ops.transcendental import (
     tanh,
     xlogy,
 )
-from gradwire_engine.solvers.settings import EarlyStopping, TrainResult, Validation
+from gradwire_engine.solvers.results import TrainResult
+from gradwire_engine.solvers.settings import EarlyStopping, Validation
 from gradwire_server.protocol.messages import JobInfo, SessionInfo, SessionSummary
 from gradwire_server.protocol.problems import AccessError, ConflictError, NotFoundError, StaleError
 

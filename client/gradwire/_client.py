@@ -12,17 +12,8 @@ from gradwire._derivatives import Derivatives
 from gradwire._document import Document, Ref
 from gradwire._fits import Fit
 from gradwire._modes import Awaiting, Blocking, call
-from gradwire._requests import (
-    FitOptions,
-    Nodes,
-    ReadOptions,
-    Refs,
-    SessionOptions,
-    flattened,
-    listed,
-    mentioned,
-    request_body,
-)
+from gradwire._options import FitOptions, Nodes, ReadOptions, Refs, SessionOptions
+from gradwire._requests import flattened, listed, mentioned, request_body
 from gradwire._results import Arrays, Backward, Forward
 from gradwire._session import AsyncSession, BaseSession, Session
 from gradwire._transport import Options, Transport

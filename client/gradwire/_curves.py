@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._fits import Fit
+from gradwire._frames import frame_table, is_frame, lone_column
 from gradwire._requests import outgoing
 from gradwire._results import Arrays
 from gradwire_engine.core.dtypes import Array
@@ -20,7 +21,7 @@ from gradwire_engine.formulas.parser import WORDS, Formula
 from gradwire_server.files.delimited import csv_table, text_of
 from gradwire_server.files.labels import categories_of, codes_of
 from gradwire_server.files.numbers import numbers_of
-from gradwire_server.files.tables import Mark, Table, cells_of, frame_table, is_frame
+from gradwire_server.files.tables import Mark, Table
 from gradwire_server.protocol.messages import NodeInfo
 
 MODEL, RESPONSE, RESIDUALS, SIGMA = "fit.model", "fit.response", "fit.residuals", "fit.sigma"
@@ -113,8 +114,9 @@ class Curve:
         return response, model
 
     def _read(self, data: Any, headers: Mapping[str, str], parameters: Collection[str] = ()) -> dict[str, Array]:
-        table = frame_table(data) if is_frame(data) else data if isinstance(data, Table) else None
-        present = table.places(list(headers.values())) if table else data
+        wanted = list(headers.values())
+        table = frame_table(data, wanted) if is_frame(data) else data if isinstance(data, Table) else None
+        present = table.places(wanted) if table else data
         for name in (name for name, header in headers.items() if header not in present and name not in WORDS):
             hint = suggestion(headers[name], [*filter(None, table.headers if table else map(str, data)), *parameters])
             what = (
@@ -125,7 +127,7 @@ class Curve:
         if table:
             return self._from_table(table, {name: present[header] for name, header in headers.items()})
         return {
-            name: self._coded(name, _lone_column(header, data[header]), 0)
+            name: self._coded(name, lone_column(header, data[header]), 0)
             if name in self._groups.values()
             else np.asarray(outgoing(name, data[header]))
             for name, header in headers.items()
@@ -171,10 +173,6 @@ def _groups_in(model: str, parameters: Mapping[str, object], columns: Mapping[st
         if is_grouped and groups.setdefault(name, column) != column:
             raise GraphError(f"{quote(name)} is indexed by both {quote(groups[name])} and {quote(column)}")
     return groups
-
-
-def _lone_column(header: str, column: Any) -> Table:
-    return Table([header], lambda _: cells_of(column), lambda row: row)
 
 
 def check_pairing(nodes: Mapping[str, NodeInfo]) -> None:

@@ -4,7 +4,8 @@ from typing import Any, Unpack
 
 from gradwire._document import Document, Ref
 from gradwire._modes import call
-from gradwire._requests import ReadOptions, Refs, Values, listed
+from gradwire._options import ReadOptions, Refs, Values
+from gradwire._requests import listed
 from gradwire._results import Arrays, Hessian, Hvp, Jacobian, Jvp, incoming
 from gradwire_server.protocol.messages import CheckReply
 

@@ -6,7 +6,7 @@ from html import escape
 
 from gradwire._document import Document, NodeData
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.core.tensor import DRAWERS, Tensor
+from gradwire_engine.core.tensor import Tensor
 from gradwire_server.apart.drawing import SVG, svg_of
 
 
@@ -36,4 +36,4 @@ def _drawn(tensor: Tensor) -> str | None:
         return None
 
 
-DRAWERS.append(_drawn)
+Tensor._repr_svg_ = _drawn  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ from gradwire._document import Ref
 from gradwire._results import Arrays, incoming
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.sizes import show
-from gradwire_engine.solvers.settings import FitResult, MinimizeResult
+from gradwire_engine.solvers.results import FitResult, MinimizeResult
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
-"""A handle on a job, and its progress bar."""
+"""A handle on a job."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from gradwire._document import Ref
 from gradwire._fits import Fit, Minimum
 from gradwire._modes import Awaiting, Blocking, call
+from gradwire._progress import progress_bar
 from gradwire._transport import Transport
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.solvers.settings import FitResult, Progress, TrainResult
+from gradwire_engine.solvers.results import FitResult, TrainResult
 from gradwire_server.protocol.messages import JobInfo
 
 _POLL_SECONDS = 0.2
@@ -43,7 +44,7 @@ class BaseJob:
 
         A job that failed raises its error; one that was cancelled gives what it had reached.
         """
-        with _progress_bar(self.info, progress) as show:
+        with progress_bar(self.info, progress) as show:
             while self.info.status == "running":
                 show((await BaseJob.refresh.coroutine(self, _POLL_SECONDS)).progress)
         if self.info.error:
@@ -70,24 +71,3 @@ class Job(BaseJob, Blocking):
 
 class AsyncJob(BaseJob, Awaiting):
     """A job on the server, with calls to await."""
-
-
-@contextmanager
-def _progress_bar(info: JobInfo, wanted: bool | None) -> Iterator[Callable[[Progress], None]]:
-    from rich import console, progress
-
-    screen = console.Console(stderr=True)
-    shown = screen.is_terminal or screen.is_jupyter if wanted is None else wanted
-    columns = (
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    with progress.Progress(info.kind, *columns, "{task.description}", console=screen, disable=not shown) as bar:
-        task = bar.add_task("", total=info.progress.total if info.kind == "train" else None)
-
-        def show(now: Progress) -> None:
-            bar.update(task, completed=now.steps, description="" if now.loss is None else f"loss {now.loss:.4g}")
-
-        show(info.progress)
-        yield show

@@ -15,11 +15,11 @@ from gradwire._derivatives import Derivatives
 from gradwire._display import html_image, html_table
 from gradwire._document import Document, NodeData, Ref
 from gradwire._fits import Fit, Minimum
+from gradwire._frames import Frame, frame_table, is_frame
 from gradwire._jobs import AsyncJob, BaseJob, Job
 from gradwire._modes import Awaiting, Blocking, call
-from gradwire._requests import (
+from gradwire._options import (
     CallOptions,
-    Frame,
     LeastSquaresOptions,
     MinimizeOptions,
     Nodes,
@@ -28,20 +28,18 @@ from gradwire._requests import (
     SessionOptions,
     TrainOptions,
     Values,
-    flattened,
-    listed,
-    mentioned,
-    request_body,
 )
+from gradwire._requests import flattened, listed, mentioned, request_body
 from gradwire._results import Arrays, Backward, Forward, Step
 from gradwire._transport import Transport
 from gradwire_engine.core.errors import GradwireError, unknown
 from gradwire_engine.core.sizes import show
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.nn.optimizers import Optimizer
-from gradwire_engine.solvers.settings import Train, TrainResult
+from gradwire_engine.solvers.results import TrainResult
+from gradwire_engine.solvers.settings import Train
 from gradwire_server.files.columns import Columns
-from gradwire_server.files.tables import Mark, frame_table, is_frame
+from gradwire_server.files.tables import Mark
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, File
 from gradwire_server.protocol.messages import JobInfo, SessionInfo
 
@@ -111,7 +109,7 @@ class BaseSession(Derivatives, Generic[J]):
         if is_frame(tensors):
             await self._add(listed(names) or ())
             columns = Columns((await BaseSession.describe.coroutine(self)).nodes, self._names(names))
-            tensors = columns.filled(frame_table(tensors))
+            tensors = columns.filled(frame_table(tensors, columns.headers))
         elif names is not None:
             raise TypeError("names chooses among a data frame's columns, and this is not one")
         await self._request("PATCH", "tensors", tensors=tensors, if_version=if_version)
@@ -175,12 +173,7 @@ class BaseSession(Derivatives, Generic[J]):
         **options: Unpack[ReadOptions],
     ) -> Backward:
         """The value of `of`, and its gradients by any nodes; by default, by the trainable parameters."""
-        fields = {
-            "of": of,
-            "wrt": listed(wrt),
-            "cotangent": cotangent,
-            "outputs": listed(outputs),
-        }
+        fields = {"of": of, "wrt": listed(wrt), "cotangent": cotangent, "outputs": listed(outputs)}
         reply = await self._request("POST", "backward", **fields, tape=tape, accumulate=accumulate, **options)
         return Backward.of(reply, of, self._document.name)
 

@@ -45,6 +45,7 @@ def test_a_fit_needs_no_server_and_follows_scipy(gradwire, monkeypatch):
     [
         ("y ~ a * exp(-b * x)", {"X (s)", "Y", "95% band", "residual"}),
         ("y ~ a[arm] * exp(-b * `X (s)`)", {"X (s)", "A", "B"}),
+        ("y ~ a[arm] + 0 * b", {"fitted value", "A", "B"}),
         ("log(y) ~ a - b * (x - std(x))", {"fitted value"}),
     ],
 )

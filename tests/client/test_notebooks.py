@@ -62,3 +62,12 @@ def test_scipy_s_checker_and_solvers_take_an_objective(client, rng):
         best = optimize.minimize(f, f.x0, jac=True, hessp=f.hessp, method="trust-ncg", tol=1e-10)
         assert_close(f.split(best.x)["w"], np.ones((2, 2)), 1e-7)
         assert not session.tensors()["w"].any()
+
+
+def test_a_row_that_sums_up_a_frame_is_refused(client):
+    summed = {"x": [1, 2, 3], "y": [2, 4, 6]}
+    for data in (pd.DataFrame(summed, ["a", "b", "Total"]), pl.DataFrame(summed | {"well": ["a", "b", "Total"]})):
+        with pytest.raises(gw.GraphError, match="'Total', seems to sum up the others"):
+            client.fit("y ~ k * x", data, {"k": 1})
+    grouped = pd.DataFrame(summed | {"kind": ["peak", "mean", "mean"]}, [0.5, 1.5, 2.5])
+    assert client.fit("y ~ k[kind] * x", grouped, {"k": 1}).groups == {"k": ["mean", "peak"]}

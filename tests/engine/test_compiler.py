@@ -7,13 +7,14 @@ from gradwire_engine.codegen.library import GeneratedKernel
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.plan import Plan
-from gradwire_engine.compiler.program import Run
-from gradwire_engine.compiler.statements import View
+from gradwire_engine.compiler.run import Run, run_once
+from gradwire_engine.compiler.views import View
 from gradwire_engine.core.allowance import Allowance
 from gradwire_engine.core.errors import LimitError
 from gradwire_engine.core.memory import copied
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import Backward, Forward
 from gradwire_engine.model.stepping import Descend
 from gradwire_engine.nn.optimizers import SGD
@@ -131,7 +132,7 @@ def test_graphs_that_differ_only_in_their_numbers_share_a_program():
 def test_updates_all_read_the_old_state():
     a, b = (Placeholder(name, (40,), "float64")() for name in "ab")
     arrays = {"a": copied(np.zeros(40)), "b": copied(np.ones(40))}
-    compile_plan(Plan(updates={a: b, b: a})).run(arrays)
+    run_once(compile_plan(Plan(updates={a: b, b: a})), arrays)
     assert (arrays["a"].tolist(), arrays["b"].tolist()) == ([1] * 40, [0] * 40)
 
 

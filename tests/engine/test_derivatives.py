@@ -3,9 +3,9 @@ import pytest
 
 from gradwire_engine.core.errors import GraphError, NonFiniteError
 from gradwire_engine.model.calls import CallSettings
+from gradwire_engine.model.context import Context
 from gradwire_engine.model.derivatives import Jacobian
 from gradwire_engine.model.finite_differences import worst_errors
-from gradwire_engine.model.model import Context
 from gradwire_engine.nn.optimizers import SGD
 from support.graphs import assert_close, formulas, model_of, node, value
 

@@ -6,7 +6,8 @@ from numpy import inf, nan
 
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from support.graphs import assert_close, formulas, gradient, node, value
 
 BOTH = pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -4,7 +4,8 @@ import pytest
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.sizes import reported
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from support.graphs import REGRESSION, assert_close, formulas, node
 
 SEQUENCES = [node("x", "input", shape=["batch", "time", 6]), node("table", "parameter", value=np.arange(9.0))]

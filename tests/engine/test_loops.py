@@ -5,7 +5,8 @@ import pytest
 
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import Backward
 from gradwire_engine.nn.optimizers import SGD
 from support.graphs import assert_close, formulas, model_of, node

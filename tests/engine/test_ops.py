@@ -5,7 +5,7 @@ import pytest
 
 import gradwire as gw
 from gradwire_engine.core.operation import OPERATIONS
-from gradwire_engine.model.model import Context
+from gradwire_engine.model.context import Context
 from support.graphs import assert_close, formulas, model_of, slope_along
 from support.op_table import TABLE, operands
 

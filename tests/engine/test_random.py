@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from gradwire_engine.model.model import Context
+from gradwire_engine.model.context import Context
 from support.graphs import model_of, value
 
 

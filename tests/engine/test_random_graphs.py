@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradwire_engine.codegen.machine import Vectors
-from gradwire_engine.model.model import Context
+from gradwire_engine.model.context import Context
 from support.graphs import assert_close, formulas, model_of, slope_along
 
 NUMPY = vars(np) | {

@@ -8,8 +8,8 @@ import pytest
 from gradwire_engine.core.errors import NonFiniteError
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import Cut
-from gradwire_engine.model.model import Context, Model
-from gradwire_engine.model.snapshot import forked
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.nn.optimizers import SGD
 from gradwire_engine.runtime.team import Team
 from gradwire_engine.solvers.settings import Train
@@ -48,7 +48,7 @@ class Crew:
 
     def map(self, work, sent, common, pieces):
         self.pieces += len(pieces)
-        sent = forked(sent) if isinstance(sent, Model) else sent
+        sent = sent.forked() if isinstance(sent, Model) else sent
         if isinstance(sent, Model):
             sent.team = None
         return (work(sent, common, piece) for piece in pieces)

@@ -3,7 +3,8 @@ import pytest
 
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.model.stepping import Descend
 from gradwire_engine.nn import optimizers
 from gradwire_engine.runtime.team import Team

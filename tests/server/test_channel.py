@@ -7,7 +7,7 @@ from websockets.sync.client import connect
 
 import gradwire as gw
 from gradwire_engine.core.allowance import Allowance, TooSlow
-from gradwire_engine.model.model import Context
+from gradwire_engine.model.context import Context
 from gradwire_engine.nn.optimizers import SGD
 from gradwire_server.routes.lingering import Lingering
 from support.graphs import GRADIENT, REGRESSION, ROWS, model_of

@@ -106,6 +106,11 @@ def test_options_settle_what_is_in_doubt():
     assert filled("dose\n0,5\n1,5\n") == {"dose": [0.5, 1.5]}
 
 
+def test_a_header_may_be_a_number_or_begin_with_one():
+    spectrum = {"column": ["450nm", "2020"], "shape": ["n", 2]}
+    assert filled("Plate 1\n450 NM,2020\n1,2\n2020,4\n", x=spectrum) == {"x": [[1, 2], [2020, 4]]}
+
+
 def test_each_input_gets_its_own_column_and_type():
     inputs = {
         "t": {},

@@ -3,7 +3,8 @@
 import numpy as np
 
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.runtime.team import Team
 
 TEAM = Team(3)

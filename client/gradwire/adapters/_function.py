@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from gradwire._document import Ref
-from gradwire._requests import Refs, listed
+from gradwire._options import Refs
+from gradwire._requests import listed
 from gradwire._session import Session
 from gradwire_engine.core.dtypes import FLOATS, Array
 from gradwire_engine.core.errors import GraphError, quote, unknown

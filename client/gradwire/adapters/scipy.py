@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._document import Ref
-from gradwire._requests import Refs
+from gradwire._options import Refs
 from gradwire._session import Session
 from gradwire.adapters._function import Function
 from gradwire_engine.core.dtypes import Array

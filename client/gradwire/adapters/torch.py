@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gradwire._document import Ref
-from gradwire._requests import Refs
+from gradwire._options import Refs
 from gradwire._session import Session
 from gradwire.adapters._function import Function
 from gradwire_engine.core.dtypes import Array

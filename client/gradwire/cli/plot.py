@@ -55,8 +55,12 @@ def draw(client: Client, curve: Curve, fit: Fit, options: Mapping[str, Any], pat
 
 def _curve(axes: Axes, band: list[Array], colour: str, label: str | None) -> None:
     x, value, lower, upper = band
-    axes.plot(x, value, color=colour)
-    axes.fill_between(x, lower, upper, color=colour, alpha=0.2, linewidth=0, label=label)
+    if np.ptp(x):
+        axes.plot(x, value, color=colour)
+        axes.fill_between(x, lower, upper, color=colour, alpha=0.2, linewidth=0, label=label)
+    else:  # a constant, such as a group's mean, has no width of its own
+        axes.plot(x[0], value[0], color=colour, marker="_", markersize=24)
+        axes.vlines(x[0], lower[0], upper[0], color=colour, alpha=0.2, linewidth=24, label=label or "")
 
 
 def _is_logarithmic(x: Array) -> bool:

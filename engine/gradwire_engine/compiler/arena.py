@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradwire_engine.codegen.loop_nest import Structure
-from gradwire_engine.compiler.statements import Buffer, Instruction, View
+from gradwire_engine.compiler.statements import Instruction
+from gradwire_engine.compiler.views import Buffer, View
 from gradwire_engine.core.memory import ALIGNMENT
 
 

@@ -2,10 +2,12 @@
 
 import math
 
+from gradwire_engine.compiler.chunks import chunks_for
 from gradwire_engine.compiler.lowering import Lowering, lower, result_of
-from gradwire_engine.compiler.statements import Instruction, Source, View, chunks_for
+from gradwire_engine.compiler.statements import Instruction
+from gradwire_engine.compiler.views import Source, View
 from gradwire_engine.core.dtypes import FLOATS
-from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.errors import GraphError, blamed
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor
 from gradwire_engine.primitives.indexing import CheckIndices, Gather, Iota, MergeRows, Scatter
@@ -29,10 +31,7 @@ def _check_indices(op: CheckIndices, program: Lowering, node: Node) -> Source:
 
     def failure(index: int) -> GraphError:
         expected = f"expected {-size if op.wraps else 0} to {size - 1}" if size else "the axis is empty"
-        place = f"node {op.owner!r}: " if op.owner else ""
-        return GraphError(
-            f"{place}{op.noun} {index} is out of range: {expected}", code="index_out_of_range", node=op.owner
-        )
+        return blamed(op.owner, GraphError(f"{op.noun} {index} is out of range: {expected}", code="index_out_of_range"))
 
     words: list[View | int] = [target, program.contiguous(node.inputs[0]), target.elements, size, op.wraps]
     program.emit(Instruction(indexing.check_indices, words, [target], failure=failure))

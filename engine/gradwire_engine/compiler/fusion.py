@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradwire_engine.compiler.statements import Assignment, Buffer, Statement, View
+from gradwire_engine.compiler.statements import Assignment, Statement
+from gradwire_engine.compiler.views import Buffer, View
 
 # Longer kernels take more than proportionally longer to compile, and spill their registers.
 _MOST_STATEMENTS = 48

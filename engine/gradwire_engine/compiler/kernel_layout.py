@@ -8,8 +8,10 @@ import numpy as np
 from gradwire_engine.codegen import elementwise
 from gradwire_engine.codegen.loop_nest import Access, Pace, Step, Store, Structure, neutral
 from gradwire_engine.codegen.machine import Vectors
+from gradwire_engine.compiler.chunks import chunks_for
 from gradwire_engine.compiler.lowering import filling
-from gradwire_engine.compiler.statements import Assignment, Buffer, Instruction, Source, View, chunks_for, overlaps
+from gradwire_engine.compiler.statements import Assignment, Instruction
+from gradwire_engine.compiler.views import Buffer, Source, View, overlaps
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.runtime.kernels import basic
 

@@ -2,13 +2,17 @@
 
 import math
 
+from numba.extending import get_cython_function_address
+
+from gradwire_engine.compiler.chunks import chunks_for
 from gradwire_engine.compiler.lowering import Lowering, lower, result_of
-from gradwire_engine.compiler.statements import Instruction, Source, View, chunks_for
+from gradwire_engine.compiler.statements import Instruction
+from gradwire_engine.compiler.views import Source, View
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor
 from gradwire_engine.primitives.linalg import Cholesky, Determinant, Solve
 from gradwire_engine.runtime.kernels import linalg
-from gradwire_engine.runtime.native import FixedKernel, lapack
+from gradwire_engine.runtime.native import FixedKernel
 
 
 def _column_major(program: Lowering, x: Tensor) -> View:
@@ -52,3 +56,8 @@ def _determinant(op: Determinant, program: Lowering, node: Node) -> list[Source]
     words = [results[0].elements, a.shape[-1], lapack("dgetrf")]
     _emit(program, linalg.determinant, [*results, a], words, a.shape[-1] ** 3)
     return [*results]
+
+
+def lapack(routine: str) -> int:
+    """The address of a routine in SciPy's LAPACK, which is loaded on first use."""
+    return int(get_cython_function_address("scipy.linalg.cython_lapack", routine))

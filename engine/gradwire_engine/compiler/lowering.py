@@ -7,16 +7,9 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from gradwire_engine.codegen.machine import Vectors
-from gradwire_engine.compiler.statements import (
-    Assignment,
-    Buffer,
-    Instruction,
-    Source,
-    Statement,
-    View,
-    chunks_for,
-    overlaps,
-)
+from gradwire_engine.compiler.chunks import chunks_for
+from gradwire_engine.compiler.statements import Assignment, Instruction, Statement
+from gradwire_engine.compiler.views import Buffer, Source, View, overlaps
 from gradwire_engine.core.allowance import current_allowance
 from gradwire_engine.core.dtypes import FLOATS, DType
 from gradwire_engine.core.sizes import whole

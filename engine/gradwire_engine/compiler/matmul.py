@@ -3,8 +3,10 @@
 import math
 
 from gradwire_engine.codegen.tiles import tiles_for
+from gradwire_engine.compiler.chunks import chunks_for
 from gradwire_engine.compiler.lowering import Lowering, lower, result_of
-from gradwire_engine.compiler.statements import Instruction, Source, chunks_for
+from gradwire_engine.compiler.statements import Instruction
+from gradwire_engine.compiler.views import Source
 from gradwire_engine.core.tensor import Node
 from gradwire_engine.primitives.reduction import MatMul
 from gradwire_engine.runtime.kernels.matmul import DEPTH, MOST_BLOCK_ROWS, TILE_ROWS, matmul

@@ -11,7 +11,8 @@ from gradwire_engine.compiler.lowering import Lowering
 from gradwire_engine.compiler.plan import Guard, Plan
 from gradwire_engine.compiler.program import Port, Program
 from gradwire_engine.compiler.recomputing import recomputed
-from gradwire_engine.compiler.statements import Assignment, Instruction, Loop, Statement, View
+from gradwire_engine.compiler.statements import Assignment, Instruction, Loop, Statement
+from gradwire_engine.compiler.views import View
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Tensor, ancestry
 from gradwire_engine.primitives.base import Placeholder

@@ -1,11 +1,7 @@
-"""A compiled program, which is a flat tape of integers over one planned arena; and a run of one."""
+"""A compiled program, which is a flat tape of integers over one planned arena."""
 
-import array
 import math
-import time
-from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,19 +11,15 @@ from gradwire_engine.codegen.loop_nest import Structure
 from gradwire_engine.compiler.arena import plan_arena
 from gradwire_engine.compiler.lowering import ARENA
 from gradwire_engine.compiler.plan import ResultKey
-from gradwire_engine.compiler.statements import Instruction, View
-from gradwire_engine.core.allowance import Stopped, current_allowance
-from gradwire_engine.core.dtypes import ITEMSIZE, Array, DType
+from gradwire_engine.compiler.statements import Instruction
+from gradwire_engine.compiler.views import View
+from gradwire_engine.core.dtypes import ITEMSIZE, DType
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.core.memory import address, allocate, check_bytes, copied, is_readable
-from gradwire_engine.runtime import runner
-from gradwire_engine.runtime.team import Team
+from gradwire_engine.core.memory import address, check_bytes
 from gradwire_engine.runtime.timing import Timing
-from gradwire_engine.runtime.workspace import Workspace, workspace
 
 _QUICK_SECONDS = 300e-6
 _SMALL_BYTES = 64 << 10
-_ALONE = nullcontext((0, 1))
 
 
 class Port(NamedTuple):
@@ -92,77 +84,3 @@ class Program:
     def weight(self) -> int:
         """About how many bytes it holds."""
         return 4 * self._tape.nbytes
-
-    def run(self, arrays: Mapping[Any, Array], team: Team | None = None) -> dict[ResultKey, Array]:
-        run = Run(self)
-        if error := run.go(arrays, team):
-            raise error
-        return run.results
-
-
-class Run:
-    """One pass of a program; or many, for each of which the `streams` and the results have a row."""
-
-    def __init__(self, program: Program, passes: int | None = None, streams: Mapping[Any, Array] = {}) -> None:
-        self._program, self._streams, self._rows = program, streams, () if passes is None else (passes,)
-        self.passes, self.done, self._position = passes or 1, 0, 0
-        self.results = {key: allocate(self._rows + port.shape, port.dtype) for key, port in program.results.items()}
-        self._held: list[Array] = []
-        self._space: Workspace | None = None
-        self._table = table = array.array("q", bytes(16 * program.bases))
-        for key, port in program.results.items():
-            result = self.results[key]
-            table[port.base], table[program.bases + port.base] = address(result), result.nbytes // self.passes
-
-    def go(
-        self, arrays: Mapping[Any, Array], team: Team | None, threads: int | None = None, *, pausing: bool = False
-    ) -> GradwireError | Stopped | None:
-        """To the end, or to a failure. If `pausing`, it returns early when the allowance asks, with whole passes made.
-
-        It can then go on, with the same arrays or with copies of those that it writes.
-        """
-        program, allowance, start = self._program, current_allowance(), time.perf_counter()
-        self._point_at(arrays)
-        space = self._space = self._space or workspace(program.arena_size)
-        self._table[ARENA], bases, first = space.arena, self._table.buffer_info()[0], self._position
-        (tape, commit, end), stop, pause = program.extent, allowance.stop_at, allowance.pause_at if pausing else 0
-        helpers = team.seats(threads) if team and program.is_parallel and program.timing.wants_helpers() else _ALONE
-        with helpers as (board, seats):
-            passes = self.passes - self.done
-            done = runner.run(
-                tape, first, commit, end, bases, program.bases, passes, stop, pause, board, seats, space.scratch
-            )
-        number, self._position = space.words[:2].tolist()
-        self.done += max(done, ~done)
-        if done < 0 or self.done == self.passes:
-            space.release()
-        if done < 0:
-            return Stopped() if self._position == runner.STOPPED else program.failures[self._position](number)
-        if done and first == self._position == 0:
-            program.timing.record((time.perf_counter() - start) / done, seats > 1)
-        return None
-
-    def _point_at(self, arrays: Mapping[Any, Array]) -> None:
-        table, is_resumed = self._table, self._space is not None
-        for slot, port in self._program.inputs.items():
-            if is_resumed and not port.written:
-                continue
-            if slot in self._streams:
-                given, shape = self._streams[slot], self._rows + port.shape
-                table[self._program.bases + port.base] = port.size
-            else:
-                given, shape = arrays[slot], port.shape
-            if given.shape != shape or given.dtype != port.dtype:
-                raise TypeError(f"{slot} must be {port.dtype}{shape}, got {given.dtype}{given.shape}")
-            if not is_readable(given):
-                assert not port.written, f"{slot} is changed in place, so it must come from allocate"
-                given = copied(given)
-            if table[port.base] != (place := address(given)):
-                table[port.base] = place
-                self._held.append(given)
-        if len(self._held) > len(self._program.inputs):
-            # An array that was replaced stays for as long as a loop is part way through it.
-            places = sorted(table[: self._program.bases])
-            self._held = [
-                x for x in self._held if bisect(places, address(x) + x.nbytes) > bisect(places, address(x) - 1)
-            ]

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import cast
 
 from gradwire_engine.codegen.elementwise import cost
-from gradwire_engine.compiler.statements import Assignment, Buffer, Source, Statement, View
+from gradwire_engine.compiler.statements import Assignment, Statement
+from gradwire_engine.compiler.views import Buffer, Source, View
 
 _LEAST_BYTES = 1 << 16
 

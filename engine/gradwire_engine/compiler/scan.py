@@ -1,7 +1,8 @@
 """Lowering for loops. The body is on the tape once, between an instruction that begins and one that jumps back."""
 
 from gradwire_engine.compiler.lowering import Lowering, lower, result_of
-from gradwire_engine.compiler.statements import Buffer, Instruction, Loop, Source, View
+from gradwire_engine.compiler.statements import Instruction, Loop
+from gradwire_engine.compiler.views import Buffer, Source, View
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.core.tensor import Node, Tensor, ancestry
 from gradwire_engine.primitives.reduction import MatMul

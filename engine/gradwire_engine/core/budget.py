@@ -7,14 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from gradwire_engine.core.errors import BusyError, LimitError
+from gradwire_engine.core.errors import BusyError, LimitError, in_units
 
 LARGE = 1 << 18
-
-
-def in_units(size: float) -> str:
-    scale, unit = next(((scale, unit) for scale, unit in ((30, "GiB"), (20, "MiB")) if size >= 2**scale), (10, "KiB"))
-    return f"{size / 2**scale:,.1f} {unit}".replace(".0 ", " ")
 
 
 def usable_memory() -> int:

@@ -4,7 +4,7 @@ import difflib
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Self
+from typing import Self, TypeVar
 
 
 class GradwireError(Exception):
@@ -51,8 +51,18 @@ class BusyError(GradwireError):
         return self
 
 
+E = TypeVar("E", bound=GradwireError)
+
+
+def blamed(node: str | None, error: E) -> E:
+    """The error, laid at this node's door unless it names one already."""
+    if error.node is None and node is not None:
+        error.node, error.detail = node, f"node {quote(node)}: {error.detail}"
+    return error
+
+
 class blaming:
-    """A block that lays an error that names no node yet at this node's door."""
+    """A block whose errors are `blamed` on this node."""
 
     def __init__(self, node: str | None) -> None:
         self._node = node
@@ -61,8 +71,8 @@ class blaming:
         pass
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if isinstance(error, GradwireError) and error.node is None and self._node is not None:
-            error.node, error.detail = self._node, f"node {quote(self._node)}: {error.detail}"
+        if isinstance(error, GradwireError):
+            blamed(self._node, error)
 
 
 def quote(value: object) -> str:
@@ -89,3 +99,8 @@ def unknown(kind: str, word: str, known: Iterable[str]) -> GraphError:
 
 def _plain(word: str) -> str:
     return unicodedata.normalize("NFKC", word).casefold()
+
+
+def in_units(size: float) -> str:
+    scale, unit = next(((scale, unit) for scale, unit in ((30, "GiB"), (20, "MiB")) if size >= 2**scale), (10, "KiB"))
+    return f"{size / 2**scale:,.1f} {unit}".replace(".0 ", " ")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradwire_engine.core.allowance import current_allowance
-from gradwire_engine.core.budget import LARGE, Claim, in_units
+from gradwire_engine.core.budget import LARGE, Claim
 from gradwire_engine.core.dtypes import ITEMSIZE, NAMES, Array, DType
-from gradwire_engine.core.errors import LimitError
+from gradwire_engine.core.errors import LimitError, in_units
 
 ALIGNMENT = 64
 SLACK = 128
@@ -69,3 +69,9 @@ def check_bytes(size: int, what: str) -> None:
 def check_model_bytes(size: int) -> None:
     if size > (most := current_allowance().limits.model_bytes):
         raise LimitError(f"the session would hold {in_units(size)}, and the limit is {in_units(most)}")
+
+
+def with_rows(array: Array, rows: int) -> Array:
+    result = zeros((rows, *array.shape[1:]), NAMES[array.dtype])
+    result[: len(array)] = array
+    return result

@@ -25,8 +25,6 @@ TensorType: TypeAlias = tuple[Shape, DType]
 
 # The functions behind Python's operators, by op name. The ops fill it in, as they are written in tensors themselves.
 OPERATORS: dict[str, Callable[..., Tensor]] = {}
-DRAWERS: list[Callable[[Tensor], str | None]] = []
-"""The client adds what draws a tensor's graph."""
 
 _COUNTED_EVERY = 1021  # prime, so that threads which take turns are charged alike
 _serials = itertools.count()
@@ -80,9 +78,6 @@ class Tensor:
     def mT(self) -> Tensor:
         """The last two axes swapped."""
         return OPERATORS["matrix_transpose"](self)
-
-    def _repr_svg_(self) -> str | None:
-        return DRAWERS[0](self) if DRAWERS else None
 
     def named(self, name: str) -> Self:
         """Give the tensor the name that sessions will know it by."""

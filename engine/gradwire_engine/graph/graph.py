@@ -13,7 +13,8 @@ from gradwire_engine.core.leaves import Leaf, is_trainable
 from gradwire_engine.core.scope import Scope, entering
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph import loops  # noqa: F401 - it registers scan and odeint
-from gradwire_engine.graph.declarations import Declaration, Namespace, read_declaration, with_values
+from gradwire_engine.graph.declarations import Declaration, read_declaration, with_values
+from gradwire_engine.graph.namespace import Namespace
 from gradwire_engine.graph.ordering import build_all
 
 

@@ -10,7 +10,8 @@ from gradwire_engine.core.errors import GraphError, quote, unknown
 from gradwire_engine.core.leaves import Extent, Leaf, SizeName
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.core.validation import Record
-from gradwire_engine.graph.declarations import KINDS, Declaration, Namespace, check_name, read_declaration
+from gradwire_engine.graph.declarations import KINDS, Declaration, check_name, read_declaration
+from gradwire_engine.graph.namespace import Namespace
 from gradwire_engine.graph.ordering import build_all
 from gradwire_engine.ops.loops import scan
 from gradwire_engine.ops.ode import odeint

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from gradwire_engine.core.errors import GraphError, blaming, quote
 from gradwire_engine.core.scope import current_scope, entering
-from gradwire_engine.graph.declarations import Declaration, Namespace
+from gradwire_engine.graph.declarations import Declaration
+from gradwire_engine.graph.namespace import Namespace
 
 
 def build_all(declarations: Sequence[Declaration], names: Namespace) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradwire_engine.codegen.machine import Vectors
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.errors import GraphError, blamed, blaming, quote
 from gradwire_engine.core.leaves import Constant, Leaf
 from gradwire_engine.core.sizes import UNKNOWN, mismatch, shapes_differ, show
 from gradwire_engine.core.tensor import Tensor, ancestry
@@ -83,12 +83,9 @@ def bind(graph: Graph, needs: Needs, arrays: Mapping[str, Array], given: tuple[s
 
 
 def _missing(graph: Graph, name: str) -> GraphError:
-    return GraphError(
-        f"node {quote(name)}: this input, of shape {show(graph[name].shape)}, has no value; "
-        "send one in the call's inputs, or assign one to the session",
-        code="missing_input",
-        node=name,
-    )
+    remedy = "send one in the call's inputs, or assign one to the session"
+    detail = f"this input, of shape {show(graph[name].shape)}, has no value; {remedy}"
+    return blamed(name, GraphError(detail, code="missing_input"))
 
 
 def _sizes(graph: Graph, needs: Needs, given: Sequence[str], arrays: Mapping[str, Array]) -> dict[str, int]:

@@ -8,9 +8,8 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError
-from gradwire_engine.core.memory import frozen
+from gradwire_engine.core.memory import frozen, with_rows
 from gradwire_engine.model.gradients import Gradient, added, padded
-from gradwire_engine.model.initial import with_rows
 from gradwire_engine.model.slots import POSITION, RATE, Slot
 from gradwire_engine.model.stepping import Rule
 from gradwire_engine.nn.optimizers import Optimizer

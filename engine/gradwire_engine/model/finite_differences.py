@@ -7,7 +7,8 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 
 TOLERANCE = {"float64": 1e-6, "float32": 1e-2}
 _CHORD = 0.1

@@ -9,10 +9,10 @@ from gradwire_engine.core.arrays import SparseGradient, read_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, blaming, quote
 from gradwire_engine.core.leaves import is_sparse
+from gradwire_engine.core.memory import with_rows
 from gradwire_engine.core.sizes import mismatch, show, whole
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import read_leaves
-from gradwire_engine.model.initial import with_rows
 
 Gradient: TypeAlias = Array | SparseGradient
 

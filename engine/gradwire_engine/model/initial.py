@@ -7,11 +7,11 @@ import numpy as np
 
 from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.budget import Claim
-from gradwire_engine.core.dtypes import ITEMSIZE, NAMES, Array
+from gradwire_engine.core.dtypes import ITEMSIZE, Array
 from gradwire_engine.core.errors import GraphError, blaming
 from gradwire_engine.core.initializers import Initializer
 from gradwire_engine.core.leaves import Parameter
-from gradwire_engine.core.memory import allocate, zeros
+from gradwire_engine.core.memory import allocate, with_rows
 from gradwire_engine.core.sizes import whole
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.primitives.random import stream_of
@@ -48,12 +48,6 @@ def grown(graph: Graph, name: str, table: Array | None, rows: int, seed: int) ->
             raise GraphError(f"it has {len(table)} rows and cannot shrink to {rows}")
         result = with_rows(table, rows)
     _draw(result, len(table), leaf.init, seed, name)
-    return result
-
-
-def with_rows(array: Array, rows: int) -> Array:
-    result = zeros((rows, *array.shape[1:]), NAMES[array.dtype])
-    result[: len(array)] = array
     return result
 
 

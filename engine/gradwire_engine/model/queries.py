@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.core.dtypes import FLOATS
-from gradwire_engine.core.errors import GraphError, blaming, quote
+from gradwire_engine.core.errors import GraphError, blamed, blaming, quote
 from gradwire_engine.core.leaves import is_sparse
 from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.core.tensor import Tensor, used_by
@@ -30,8 +30,7 @@ def check_differentiable(graph: Graph, of: str, wrt: Sequence[str]) -> None:
     used = used_by(graph[of])
     for name in wrt:
         if name not in graph.leaves and graph[name] not in used:
-            with blaming(name):
-                raise GraphError(f"{quote(of)} is not computed from it", code="not_differentiable")
+            raise blamed(name, GraphError(f"{quote(of)} is not computed from it", code="not_differentiable"))
 
 
 def is_scalar(tensor: Tensor) -> bool:
@@ -40,8 +39,7 @@ def is_scalar(tensor: Tensor) -> bool:
 
 def check_scalar(graph: Graph, name: str, role: str) -> None:
     if not is_scalar(graph[name]):
-        with blaming(name):
-            raise mismatch(f"{role} must be one number, got shape {show(graph[name].shape)}; use mean or sum")
+        raise blamed(name, mismatch(f"{role} must be one number, got shape {show(graph[name].shape)}; use mean or sum"))
 
 
 @dataclass(frozen=True)

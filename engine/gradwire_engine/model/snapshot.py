@@ -15,7 +15,7 @@ from gradwire_engine.core.arrays import SparseGradient, read_array
 from gradwire_engine.core.dtypes import Array, FloatType
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_engine.core.leaves import Constant, Parameter
-from gradwire_engine.core.memory import check_model_bytes, frozen
+from gradwire_engine.core.memory import check_model_bytes
 from gradwire_engine.core.sizes import shapes_differ
 from gradwire_engine.core.validation import Record
 from gradwire_engine.graph.declarations import Declaration, with_values
@@ -139,10 +139,3 @@ def _fitting(arrays: Mapping[str, Array], name: str, shape: Any, dtype: Any) -> 
     if name not in arrays or arrays[name].dtype != dtype or shapes_differ(shape, arrays[name].shape):
         raise GraphError(f"the tensor {quote(name)} is missing, or is not {dtype} of shape {list(shape)}")
     return read_array(arrays[name], dtype)
-
-
-def forked(model: Model) -> Model:
-    """A copy that shares the graph, and each array until one of the two writes it."""
-    copy = Model(model.graph, model.seed, model.team, tensors={name: frozen(x) for name, x in model.tensors.items()})
-    copy.descent = model.descent.forked()
-    return copy

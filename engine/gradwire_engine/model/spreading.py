@@ -2,55 +2,52 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from gradwire_engine.core.allowance import take_time
 from gradwire_engine.core.dtypes import Array
+from gradwire_engine.model.context import Answer, Context, stacks_of
 from gradwire_engine.model.slots import Slot
 from gradwire_engine.model.tracing import Query
-from gradwire_engine.runtime.crew import Crew
+from gradwire_engine.runtime.crew import Crew, even_cuts
 
 if TYPE_CHECKING:
-    from gradwire_engine.model.model import Answer, Context, Model
+    from gradwire_engine.model.model import Model
 
-_Call: TypeAlias = "tuple[Context, Mapping[Slot, Array]]"
+_Call: TypeAlias = tuple[Context, Mapping[Slot, Array]]
 
 _WORTHWHILE_SECONDS = 0.25
 _SAMPLE = 32  # one point in this many is timed
 
 
-def spread(model: Model, crew: Crew, query: Query, call: _Call, stacks: Mapping[Slot, Array]) -> Answer | None:
+def spread(model: Model, crew: Crew, query: Query, context: Context, extras: Mapping[Slot, Array]) -> Answer | None:
     """None if it is quicker done here."""
-    points = max(map(len, stacks.values()))
-    if points < 2:
-        return None
-    sample = _points(call, stacks, 0, math.ceil(points / _SAMPLE))
-    timing = (program := model.recent_program(query, *sample)).timing
-    if timing.least == math.inf:
-        take_time()
-        program.run(model.arrays(program, *sample), model.team)
-    if timing.least * min(points, _SAMPLE) < _WORTHWHILE_SECONDS:
-        return None
-    take_time()
-    if (count := min(crew.size, points)) < 2:
-        return None
-    ends = itertools.pairwise(points * k // count for k in range(count + 1))
-    answers = list(crew.map(_answer, crew.sent(model), query, [_points(call, stacks, *pair) for pair in ends]))
-    for part, arrays in answers[0].items():
-        arrays.update({name: np.concatenate([answer[part][name] for answer in answers]) for name in arrays})
-    return answers[0]
+    stacks = stacks_of(model.graph, context, extras)
 
+    def part(start: int, stop: int) -> _Call:
+        inputs = {slot.name: x[start:stop] for slot, x in stacks.items() if slot.source == "given"}
+        tangents = {slot: x[start:stop] for slot, x in stacks.items() if slot.source != "given"}
+        return context._replace(inputs={**context.inputs, **inputs}), {**extras, **tangents}
 
-def _points(call: _Call, stacks: Mapping[Slot, Array], start: int, stop: int) -> _Call:
-    context, extras = call
-    inputs = {slot.name: x[start:stop] for slot, x in stacks.items() if slot.source == "given"}
-    tangents = {slot: x[start:stop] for slot, x in stacks.items() if slot.source != "given"}
-    return context._replace(inputs={**context.inputs, **inputs}), {**extras, **tangents}
+    if (points := max(map(len, stacks.values()))) < 2:
+        return None
+    program = model.recent_program(query, *(sample := part(0, math.ceil(points / _SAMPLE))))
+    if program.timing.least == math.inf:
+        model.results_of(program, *sample)
+    if program.timing.least * min(points, _SAMPLE) < _WORTHWHILE_SECONDS or (count := min(crew.size, points)) < 2:
+        return None
+    answers = list(crew.map(_answer, crew.sent(model), query, [part(*cut) for cut in even_cuts(points, count)]))
+    return defaultdict(
+        dict,
+        {
+            field: {name: np.concatenate([answer[field][name] for answer in answers]) for name in arrays}
+            for field, arrays in answers[0].items()
+        },
+    )
 
 
 def _answer(model: Model, query: Query, call: _Call) -> Answer:

@@ -1,7 +1,8 @@
 """Pays at start-up what a first call would otherwise wait for."""
 
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 
 
 def warm_up() -> None:

@@ -1,20 +1,18 @@
 """`check_finite`: guards that name the first of the caller's nodes to make a NaN or an infinity."""
 
 import bisect
-import functools
 from collections.abc import Mapping, Sequence
 
 from gradwire_engine.compiler.plan import Guard, ResultKey
 from gradwire_engine.core.dtypes import FLOATS
-from gradwire_engine.core.errors import NonFiniteError, quote
+from gradwire_engine.core.errors import NonFiniteError, blamed, quote
 from gradwire_engine.core.tensor import Node, Tensor
 from gradwire_engine.ops.reductions import sum
 from gradwire_engine.primitives.elementwise import cast
 
 
 def guard(scalar: Tensor, reason: str, node: str | None = None) -> Guard:
-    detail = reason if node is None else f"node {quote(node)}: {reason}"
-    return Guard(cast(scalar, "float64"), functools.partial(NonFiniteError, detail, node=node))
+    return Guard(cast(scalar, "float64"), lambda: blamed(node, NonFiniteError(reason)))
 
 
 def all_finite(x: Tensor, reason: str, node: str | None) -> Guard:

@@ -6,9 +6,10 @@ from gradwire_engine.core.layer import Layer
 from gradwire_engine.core.sizes import derived, differ, mismatch, product, quotient
 from gradwire_engine.core.tensor import Operand, Tensor
 from gradwire_engine.nn.dense import by_fan_in
-from gradwire_engine.ops.convolution import Padding, Positive, Steps, convolve, per_axis, with_space
+from gradwire_engine.ops.convolution import Padding, convolve
 from gradwire_engine.ops.operands import floating
 from gradwire_engine.ops.padding import PadMode
+from gradwire_engine.ops.patches import Positive, Steps, per_axis, with_space
 
 _MODES: dict[str, PadMode] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

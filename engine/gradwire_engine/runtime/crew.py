@@ -1,5 +1,6 @@
 """Workers on other machines."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -18,3 +19,8 @@ class Crew(Protocol):
         self, work: Callable[[Any, Any, Any], R], sent: object, common: object, pieces: Sequence[object]
     ) -> Iterator[R]:
         """`work(lasting, common, piece)` for each piece, in order. A piece whose worker is lost is done again."""
+
+
+def even_cuts(length: int, count: int) -> Iterator[tuple[int, int]]:
+    """The start and the stop of each of `count` pieces."""
+    return itertools.pairwise(length * k // count for k in range(count + 1))

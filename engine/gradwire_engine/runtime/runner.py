@@ -9,17 +9,8 @@ seats. The leader waits for chunks, never for threads, so a helper that is aslee
 
 import numpy as np
 
-from gradwire_engine.runtime.native import (
-    OK,
-    atomic_add,
-    atomic_load,
-    atomic_store,
-    call,
-    entry_point,
-    native,
-    pointer,
-    sched_yield,
-)
+from gradwire_engine.runtime.intrinsics import atomic_add, atomic_load, atomic_store, call, pointer, sched_yield
+from gradwire_engine.runtime.native import OK, entry_point, native
 
 HEADER = 3
 STOPPED = -1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
-from gradwire_engine.solvers.settings import JobResult, Progress
+from gradwire_engine.solvers.results import JobResult, Progress
 
 Turn: TypeAlias = Callable[[], AbstractContextManager[object]]
 Bookmark: TypeAlias = dict[str, Any]

@@ -11,12 +11,14 @@ import numpy as np
 from scipy import linalg, optimize
 
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, NonFiniteError, quote
-from gradwire_engine.model.model import Answer, Model
+from gradwire_engine.core.errors import GraphError, NonFiniteError, blamed
+from gradwire_engine.model.context import Answer
+from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Bookmark, Turn
 from gradwire_engine.solvers.residuals import Residuals
+from gradwire_engine.solvers.results import Covariance, FitResult, Prediction
 from gradwire_engine.solvers.search import CANCELLED, Search, wrapping_up
-from gradwire_engine.solvers.settings import Covariance, FitResult, LeastSquares, Prediction
+from gradwire_engine.solvers.settings import LeastSquares
 from gradwire_engine.solvers.uncertainty import Uncertainty
 
 _REASONS = {1: "the gradient is zero", 2: "the sum of squares no longer falls", 3: "the parameters no longer change"}
@@ -35,14 +37,9 @@ class Fitting(Search):
             is_finite = math.isfinite(norm := self._norm(self.best)) and np.isfinite(self._rotated(self.best)).all()
         if not is_finite:
             model.backward(settings.residuals, self.names, 1, (), self.at(self.best)._replace(check_finite=True))
-            raise NonFiniteError(
-                f"node {quote(settings.residuals)}: its squares or slopes overflow at the start",
-                node=settings.residuals,
-            )
+            raise blamed(settings.residuals, NonFiniteError("its squares or slopes overflow at the start"))
         if self._observations == 0:
-            raise GraphError(
-                f"node {quote(settings.residuals)}: it is empty, so there is nothing to fit", node=settings.residuals
-            )
+            raise blamed(settings.residuals, GraphError("it is empty, so there is nothing to fit"))
         # SciPy's test on the gradient is absolute. At this scale it passes only for 0, whatever the data's unit.
         self._gain = math.ldexp(1, 100 - math.frexp(norm)[1])
         if settings.predict:

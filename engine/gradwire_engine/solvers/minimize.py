@@ -12,8 +12,9 @@ from gradwire_engine.core.errors import GraphError
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import check_scalar
 from gradwire_engine.solvers.base import Bookmark, Turn
+from gradwire_engine.solvers.results import MinimizeResult
 from gradwire_engine.solvers.search import CANCELLED, Search, wrapping_up
-from gradwire_engine.solvers.settings import Minimize, MinimizeResult
+from gradwire_engine.solvers.settings import Minimize
 
 _WITHOUT_GRADIENTS = {"Nelder-Mead", "Powell", "COBYLA", "COBYQA"}
 _WITH_PRODUCTS = {"Newton-CG", "trust-ncg", "trust-krylov", "trust-constr"}

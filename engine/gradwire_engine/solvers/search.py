@@ -9,13 +9,15 @@ import numpy as np
 from gradwire_engine.core.allowance import Allowance, Stopped, current_allowance
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, blaming, unknown
+from gradwire_engine.core.errors import GraphError, blamed, blaming, unknown
 from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.memory import check_bytes
 from gradwire_engine.core.sizes import mismatch, show
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Bookmark, Turn
-from gradwire_engine.solvers.settings import Progress, SearchSettings
+from gradwire_engine.solvers.results import Progress
+from gradwire_engine.solvers.settings import SearchSettings
 
 CANCELLED = "cancelled; the parameters are the best that were found"
 
@@ -35,8 +37,7 @@ class Search:
         self.names = model.variables(settings.wrt) if settings.wrt is not None else model.used_parameters(target)
         for name in self.names:
             if not isinstance(model.graph[name].node.op, Parameter):
-                with blaming(name):
-                    raise GraphError("only a parameter can be solved for", code="not_trainable")
+                raise blamed(name, GraphError("only a parameter can be solved for", code="not_trainable"))
         for name in settings.bounds.keys() - set(self.names):
             raise unknown("parameter", name, self.names)
         self._like = {name: self.context.inputs.get(name, model.tensors[name]) for name in self.names}

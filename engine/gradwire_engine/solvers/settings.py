@@ -1,17 +1,16 @@
-"""What a caller can ask of a solver, and what it reports. This module loads no compiler."""
+"""What a caller can ask of a solver. This module loads no compiler."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self, TypeAlias, get_args
 
-from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeInt, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeInt, model_validator
 
-from gradwire_engine.core.arrays import NON_FINITE, TensorData
-from gradwire_engine.core.validation import Report, Settings
+from gradwire_engine.core.arrays import TensorData
+from gradwire_engine.core.validation import Settings
 from gradwire_engine.model.calls import CallSettings
 
 Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**53)]
 Fraction: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
-Real: TypeAlias = Annotated[float, WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]})]
 
 MOST_WORKERS = 64
 MOST_STARTS = 10_000
@@ -148,74 +147,3 @@ class LeastSquares(SearchSettings):
     absolute_sigma: bool = False
     """The residuals are divided by known uncertainties, so errors are not rescaled by their scatter."""
     predict: Predict | None = None
-
-
-class LossPoint(Report):
-    step: int
-    loss: Real
-    metrics: dict[str, Real] | None = None
-
-
-class Progress(Report):
-    steps: int
-    """Finished steps of this job."""
-    total: int
-    loss: Real | None = None
-    """Of the latest step."""
-    validation: LossPoint | None = None
-    """The latest check."""
-
-
-class TrainResult(Report):
-    steps: int
-    loss: Real
-    """Of the last step, before its update."""
-    history: list[LossPoint] = Field(repr=False)
-    """At most 1,000 points, each the mean since the one before."""
-    validation: list[LossPoint] = Field(repr=False)
-    """At most 1,000 of the checks."""
-    best: LossPoint | None = None
-    """With early stopping, the best check."""
-    stopped_early: bool
-
-
-class SearchResult(Report):
-    parameters: dict[str, TensorData]
-    converged: bool
-    reason: str
-    iterations: int
-    start_losses: list[Real] | None = None
-    """With `starts`, what the search from each reached; NaN if the model is not finite at it."""
-
-
-class MinimizeResult(SearchResult):
-    loss: Real
-
-
-class Covariance(Report):
-    names: list[str]
-    """Of the free elements, such as `k` and `w[0]`."""
-    matrix: TensorData
-
-
-class Prediction(Report):
-    value: TensorData
-    standard_error: TensorData
-    lower: TensorData
-    upper: TensorData
-    level: float
-
-
-class FitResult(SearchResult):
-    standard_errors: dict[str, TensorData]
-    covariance: Covariance
-    prediction: Prediction | None = None
-    rss: Real
-    """The plain sum of squares, whatever the penalty."""
-    dof: int
-    undetermined: list[str]
-    """Elements that the data cannot tell apart. Their standard errors are infinite."""
-    warnings: list[str]
-
-
-JobResult: TypeAlias = TrainResult | FitResult | MinimizeResult

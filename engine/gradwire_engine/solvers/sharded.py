@@ -1,7 +1,6 @@
 """Training whose batches are cut over a crew. The workers give shares of the gradients, and the step is taken here."""
 
 import functools
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,13 +8,14 @@ import numpy as np
 
 from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import NonFiniteError, blaming
+from gradwire_engine.core.errors import NonFiniteError, blamed
 from gradwire_engine.model.binding import Cut
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import Backward
 from gradwire_engine.model.slots import ROWS
 from gradwire_engine.model.tracing import Trace
-from gradwire_engine.runtime.crew import Crew
+from gradwire_engine.runtime.crew import Crew, even_cuts
 from gradwire_engine.solvers.base import Bookmark, Turn
 from gradwire_engine.solvers.batches import Batches
 from gradwire_engine.solvers.settings import Train
@@ -38,7 +38,7 @@ def share_of(
     (model, context, over), (parameters, key, rows) = lasting, step
     context = context._replace(inputs={**parameters, **context.inputs}, key=key)
     program = model.program(query, context, Cut(over, len(rows)))
-    return program.run(model.arrays(program, context, {ROWS: rows}), model.team)
+    return model.results_of(program, context, {ROWS: rows})
 
 
 class ShardedTraining(Training):
@@ -65,8 +65,7 @@ class ShardedTraining(Training):
             totals = self._totals(rows)
             curves = [totals["values", name].ravel() for name in (self._settings.loss, *self._settings.metrics)]
             if not np.isfinite(curves[0]).all():
-                with blaming(self._settings.loss):
-                    raise NonFiniteError("the loss is not finite")
+                raise blamed(self._settings.loss, NonFiniteError("the loss is not finite"))
             with turn():
                 self._model.apply({name: totals["gradients", name] for name in self._moved}, (), Context())
                 self._record(curves)
@@ -76,9 +75,7 @@ class ShardedTraining(Training):
         model, settings, (seed, first) = self._model, self._settings, self._context.key
         self._sent = self._sent or self._crew.sent((model, self._context, settings.over))
         count = min(settings.workers or 1, len(rows))
-        shards = [
-            Shard(*ends, len(rows)) for ends in itertools.pairwise(len(rows) * k // count for k in range(count + 1))
-        ]
+        shards = [Shard(*ends, len(rows)) for ends in even_cuts(len(rows), count)]
         queries = [Share(settings.loss, self._moved, tuple(settings.metrics), None, shard=shard) for shard in shards]
         step = {name: model.tensors[name] for name in self._moved}, (seed, first + self._steps), rows
         shares = list(self._crew.map(share_of, self._sent, step, queries))

@@ -11,12 +11,12 @@ from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import NonFiniteError, blaming, unknown
 from gradwire_engine.core.sizes import mismatch, show
 from gradwire_engine.model.model import Model
-from gradwire_engine.model.snapshot import forked
 from gradwire_engine.solvers.base import Bookmark, Solver, Turn
 from gradwire_engine.solvers.least_squares import Fitting
 from gradwire_engine.solvers.minimize import Minimization
+from gradwire_engine.solvers.results import FitResult, MinimizeResult, Progress
 from gradwire_engine.solvers.search import wrapping_up
-from gradwire_engine.solvers.settings import MOST_STARTS, FitResult, LeastSquares, Minimize, MinimizeResult, Progress
+from gradwire_engine.solvers.settings import MOST_STARTS, LeastSquares, Minimize
 
 Request: TypeAlias = Minimize | LeastSquares
 Point: TypeAlias = Mapping[str, Array]
@@ -34,7 +34,7 @@ def _search(model: Model, request: Request, start: Point, bookmark: Bookmark | N
 def _outcome(lasting: tuple[Model, Request], _: None, start: Point) -> tuple[float, Point]:
     model, request = lasting
     try:
-        search = _search(forked(model), request.model_copy(update={"predict": None}), start)
+        search = _search(model.forked(), request.model_copy(update={"predict": None}), start)
     except NonFiniteError:
         return math.nan, start
     result, finished = search.run(nullcontext, lambda: None)
@@ -75,7 +75,7 @@ class ManyStarts:
         return min(filter(math.isfinite, self._losses), default=math.inf)
 
     def _outcomes(self, starts: Sequence[Point]) -> Iterator[tuple[float, Point]]:
-        lasting, crew = (self._model, self._request), self._model.team and self._model.team.crew
+        lasting, crew = (self._model, self._request), self._model.crew
         if crew and crew.size > 1:
             return crew.map(_outcome, crew.sent(lasting), None, starts)
         return (_outcome(lasting, None, start) for start in starts)

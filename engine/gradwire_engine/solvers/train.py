@@ -9,7 +9,8 @@ from contextvars import copy_context
 
 import numpy as np
 
-from gradwire_engine.compiler.program import Program, Run
+from gradwire_engine.compiler.program import Program
+from gradwire_engine.compiler.run import Run
 from gradwire_engine.core.allowance import Stopped
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GradwireError, GraphError, suggestion
@@ -21,7 +22,8 @@ from gradwire_engine.model.stepping import Descend
 from gradwire_engine.solvers.base import Bookmark, Turn
 from gradwire_engine.solvers.batches import Batches
 from gradwire_engine.solvers.history import History
-from gradwire_engine.solvers.settings import MOST_WORKERS, Progress, Train, TrainResult
+from gradwire_engine.solvers.results import Progress, TrainResult
+from gradwire_engine.solvers.settings import MOST_WORKERS, Train
 from gradwire_engine.solvers.validation import Validator, split
 
 # A synchronous slice pauses when a caller waits. Hogwild's steps interleave, so its slices cannot.

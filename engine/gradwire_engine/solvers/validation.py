@@ -4,18 +4,20 @@ import math
 
 import numpy as np
 
-from gradwire_engine.compiler.program import Run
+from gradwire_engine.compiler.run import Run
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.memory import copied, frozen
 from gradwire_engine.model.binding import Cut
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import Forward
 from gradwire_engine.model.slots import ROWS
 from gradwire_engine.solvers.base import Bookmark
 from gradwire_engine.solvers.batches import Batches
 from gradwire_engine.solvers.history import MOST_POINTS
-from gradwire_engine.solvers.settings import LossPoint, Train, Validation
+from gradwire_engine.solvers.results import LossPoint
+from gradwire_engine.solvers.settings import Train, Validation
 
 
 def split(rows: int, validation: Validation, seed: int | None) -> tuple[Array, Array]:

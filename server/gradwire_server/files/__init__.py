@@ -1,1 +1,1 @@
-"""Users' files and data frames, as tensors. The client uses these too, so they load no compiler."""
+"""Users' files, as tensors. The client uses these too, so they load no compiler."""

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from gradwire_server.protocol.problems import UnreadableError
 
 _SEPARATORS = ",;\t| "  # in the order in which they win a tie
 _MOST_ROWS_ABOVE = 100
+_IS_NUMBER = re.compile(r"[-+.,\d\s]*").fullmatch
 _NO_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")  # slow, or give no real text
 
 
@@ -67,21 +69,22 @@ def _reader(text: str, separator: str) -> Any:
 
 
 def _header(text: str, names: Sequence[str]) -> _Header:
-    found, seen = [], list[str]()
+    found, seen, wanted = [], list[str](), set(names)
     top = "".join(itertools.islice(io.StringIO(text, newline=""), 10 * _MOST_ROWS_ABOVE))
     for separator in _SEPARATORS:
         with suppress(csv.Error):
             for number, row in enumerate(itertools.islice(_reader(top, separator), _MOST_ROWS_ABOVE + 1)):
                 current_allowance().check()
-                if any(cell.strip() for cell in row[:1000] if not cell[:1].isdigit()) or len(row) > 1000:
-                    found.append(_Header(len(places_of(names, row)), len(row), separator, number))
-                    seen = row if len(row) > len(seen) and separator != " " else seen
+                # A row of data is mostly numbers, which would be slow to compare with the names in every way.
+                if words := [cell for cell in row if cell.strip() in wanted or not _IS_NUMBER(cell)]:
+                    found.append(_Header(len(places_of(names, words)), len(row), separator, number))
+                    seen = words if len(words) > len(seen) and separator != " " else seen
     # A title may repeat the header's words, so spaces are separators only if nothing else names as much.
     best = max(found, key=lambda header: (header.named, header.separator != " ", header.width), default=None)
     if best is None or not best.named:
-        wanted = ", ".join(map(quote, names[:8]))
+        listed = ", ".join(map(quote, names[:8]))
         hint = suggestion(names[0], (cell.strip() for cell in seen))
-        raise GraphError(f"no row of the file names a column of {wanted}{hint}", code="unknown_column")
+        raise GraphError(f"no row of the file names a column of {listed}{hint}", code="unknown_column")
     return best
 
 

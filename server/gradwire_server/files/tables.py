@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
-
-import numpy as np
+from typing import Literal, TypeAlias
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, quote, suggestion
@@ -45,22 +43,3 @@ class Table:
 
 def bad_table(detail: str) -> GraphError:
     return GraphError(detail, code="bad_table")
-
-
-def is_frame(data: object) -> bool:
-    return hasattr(data, "columns")
-
-
-def frame_table(frame: Any) -> Table:
-    """Of pandas, Polars or Arrow."""
-    keys = list(getattr(frame, "column_names", frame.columns))
-
-    def cells(place: int) -> Cells:
-        return cells_of(frame[keys[place]])
-
-    return Table([str(key) for key in keys], cells, lambda row: frame.index[row] if hasattr(frame, "index") else row)
-
-
-def cells_of(column: Any) -> Cells:
-    array = np.asarray(column)
-    return array if array.dtype.kind in "biuf" else ["" if cell is None else str(cell).strip() for cell in array]

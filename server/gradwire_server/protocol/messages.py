@@ -10,7 +10,8 @@ from gradwire_engine.core.leaves import Extent
 from gradwire_engine.core.validation import Record, Report
 from gradwire_engine.model.calls import CallSettings, Seed
 from gradwire_engine.nn.optimizers import AnyOptimizer
-from gradwire_engine.solvers.settings import JobResult, LeastSquares, LossPoint, Minimize, Progress, Real, Train
+from gradwire_engine.solvers.results import JobResult, LossPoint, Progress, Real
+from gradwire_engine.solvers.settings import LeastSquares, Minimize, Train
 from gradwire_server.protocol.problems import Problem
 
 # The engine checks nodes and tensors itself, since its errors can name the node.

@@ -11,8 +11,8 @@ from typing import Self
 
 from starlette.types import Receive
 
-from gradwire_engine.core.budget import Claim, in_units
-from gradwire_engine.core.errors import LimitError, quote
+from gradwire_engine.core.budget import Claim
+from gradwire_engine.core.errors import LimitError, in_units, quote
 from gradwire_server.apart.repacking import LARGE_JSON, decode_apart
 from gradwire_server.protocol.codecs import JSON, Bytes, File, decode, decoded_size, is_msgpack
 from gradwire_server.protocol.gathering import Gathering

@@ -14,7 +14,8 @@ from gradwire_engine.core.memory import zeros
 from gradwire_engine.core.sizes import UNKNOWN, show, whole
 from gradwire_engine.core.validation import Record
 from gradwire_engine.model.binding import read_leaves
-from gradwire_engine.model.model import Context, Model
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 
 Verb: TypeAlias = Literal[
     "ModelInfo", "InputSizes", "OutputSizes", "Evaluate", "Gradient", "ApplyJacobian", "ApplyHessian"

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from gradwire_engine.core.allowance import Allowance, current_allowance
 from gradwire_engine.solvers.base import Bookmark, Solver
-from gradwire_engine.solvers.settings import TrainResult
+from gradwire_engine.solvers.results import TrainResult
 from gradwire_server.logs import logger
 from gradwire_server.protocol.messages import JobHistory, JobInfo
 from gradwire_server.protocol.problems import problem_for

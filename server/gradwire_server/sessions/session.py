@@ -9,8 +9,8 @@ from gradwire_engine.core.sizes import reported
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.export import op_of
 from gradwire_engine.graph.graph import Graph
-from gradwire_engine.model.model import Context, Model
-from gradwire_engine.model.snapshot import forked
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
 from gradwire_server.sessions.keeper import Keeper
 from gradwire_server.sessions.publishing import published_by
@@ -55,7 +55,7 @@ class Session:
     def copy(self, terms: Terms) -> Model:
         def copied(model: Model) -> Model:
             terms.check(self.keeper.version)
-            return forked(model)
+            return model.forked()
 
         return self.keeper.read(copied)
 

@@ -5,7 +5,7 @@ import threading
 from cachetools import TTLCache
 
 from gradwire_engine.core.errors import quote
-from gradwire_engine.model.model import Context
+from gradwire_engine.model.context import Context
 from gradwire_server.protocol.problems import NotFoundError
 from gradwire_server.sessions.ids import new_id
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from gradwire_engine.core.budget import Claim, in_units
+from gradwire_engine.core.budget import Claim
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, LimitError, unknown
+from gradwire_engine.core.errors import GraphError, LimitError, in_units, unknown
 from gradwire_server.files.archives import npz_arrays, safetensors_arrays
 from gradwire_server.files.columns import Columns
 from gradwire_server.files.delimited import csv_table, text_of

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from gradwire_engine.runtime.native import FAILED, OK, Pointer, kernel, memset, native, operand, pointer, share
+from gradwire_engine.runtime.intrinsics import memset, pointer
+from gradwire_engine.runtime.native import FAILED, OK, Pointer, kernel, native, operand, share
 
 ADD, MAXIMUM, MINIMUM = range(3)
 FLOAT32, FLOAT64, INT64 = range(3)

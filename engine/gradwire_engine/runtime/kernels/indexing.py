@@ -2,18 +2,8 @@
 
 import numpy as np
 
-from gradwire_engine.runtime.native import (
-    FAILED,
-    OK,
-    Pointer,
-    copy_row,
-    kernel,
-    native,
-    operand,
-    pointer,
-    prefetch,
-    share,
-)
+from gradwire_engine.runtime.intrinsics import copy_row, pointer, prefetch
+from gradwire_engine.runtime.native import FAILED, OK, Pointer, kernel, native, operand, share
 
 _AHEAD = 12  # rows
 

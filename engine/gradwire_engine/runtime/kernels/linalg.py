@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from gradwire_engine.runtime.native import OK, Pointer, call, kernel, native, operand, pointer, share
+from gradwire_engine.runtime.intrinsics import call, pointer
+from gradwire_engine.runtime.native import OK, Pointer, kernel, native, operand, share
 
 # Fortran takes every argument by address, so scratch holds these 32-bit words, and the pivots after them.
 _SIZE, _COLUMNS, _INFO, _TRIANGLE, _NO, _PIVOTS = range(0, 24, 4)

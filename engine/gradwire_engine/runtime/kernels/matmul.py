@@ -5,7 +5,8 @@ Each element is summed along the inner axis in blocks of DEPTH, in order, so no 
 
 import numpy as np
 
-from gradwire_engine.runtime.native import OK, Pointer, call, kernel, native, operand, pointer, share
+from gradwire_engine.runtime.intrinsics import call, pointer
+from gradwire_engine.runtime.native import OK, Pointer, kernel, native, operand, share
 
 DEPTH = 256
 TILE_ROWS = 6

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gradwire_engine.runtime.native import OK, Pointer, kernel, native, operand, pointer, share
+from gradwire_engine.runtime.intrinsics import pointer
+from gradwire_engine.runtime.native import OK, Pointer, kernel, native, operand, share
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gradwire_engine.runtime.native import OK, Pointer, copy_row, kernel, memset, native, operand, pointer
+from gradwire_engine.runtime.intrinsics import copy_row, memset, pointer
+from gradwire_engine.runtime.native import OK, Pointer, kernel, native, operand
 
 
 @native

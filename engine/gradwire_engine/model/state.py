@@ -1,0 +1,131 @@
+"""What a session holds: a graph, its resident tensors, and its optimizer."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradwire_engine.compiler.program import Port, Program
+from gradwire_engine.core.allowance import take_time
+from gradwire_engine.core.arrays import SparseGradient
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GraphError, blamed, blaming
+from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.memory import check_model_bytes, copied, frozen, zeros
+from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model import initial
+from gradwire_engine.model.binding import read_leaves
+from gradwire_engine.model.context import Context
+from gradwire_engine.model.descent import Descent
+from gradwire_engine.model.ledger import Ledger
+from gradwire_engine.model.slots import KEY, Slot
+from gradwire_engine.model.touched import Touched
+from gradwire_engine.nn.optimizers import Optimizer
+
+
+class State:
+    def __init__(self, graph: Graph, seed: int, tensors: dict[str, Array] | None) -> None:
+        self.graph, self.seed, self.descent, self.tensors = graph, seed, Descent(), tensors or {}
+        if tensors is None:
+            self.check_growth(initial.first_bytes(graph))
+            self.tensors = initial.first_values(graph, seed)
+        self.assignments = 0
+        self.ledger: Ledger | None = None
+        """Is told of every write in place."""
+        self._touched: dict[str, Touched] = {}
+        self._recent: dict[Hashable, Program] = {}
+        """By all that a call brings, which spares a repeated one the work of binding."""
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        gradients = (g.values if isinstance(g, SparseGradient) else g for g in self.descent.accumulated.values())
+        return sum(array.nbytes for array in (*self.tensors.values(), *self.descent.state.values(), *gradients))
+
+    def check_growth(self, growth: int) -> None:
+        if growth > 0:
+            check_model_bytes(self.size + growth)
+
+    def extend(self, nodes: Sequence[object]) -> None:
+        graph = self.graph.extended(nodes)
+        self.check_growth(initial.first_bytes(graph, known=self.graph.leaves))
+        self.tensors |= initial.first_values(graph, self.seed, known=self.graph.leaves)
+        self.graph, self._recent = graph, {}
+
+    def assign(self, values: Mapping[str, object]) -> None:
+        arrays = read_leaves(self.graph, values)
+        replaced = (self.tensors[name] for name in arrays if name in self.tensors)
+        self.check_growth(sum(x.nbytes for x in arrays.values()) - sum(x.nbytes for x in replaced))
+        self.tensors |= arrays
+        self.assignments += 1
+        self._recent = {}
+
+    def grow(self, rows: Mapping[str, int]) -> None:
+        graph = self.graph
+        held = [*self.tensors.items(), *((slot.name, x) for slot, x in self.descent.state.items())]
+        growing = ((rows[name] - len(x), x) for name, x in held if name in rows and x.ndim)
+        self.check_growth(sum(more * math.prod(x.shape[1:]) * x.itemsize for more, x in growing))
+        tables = {
+            name: initial.grown(graph, name, self.tensors.get(name), count, self.seed) for name, count in rows.items()
+        }
+        for name, table in tables.items():
+            with blaming(name):
+                graph = graph.grown(name, table)
+        self.descent.grow(rows)
+        self._touched = {name: flags for name, flags in self._touched.items() if name not in rows}
+        self.graph, self.tensors, self._recent = graph, self.tensors | tables, {}
+
+    def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
+        """Resident tensors, as they are now whatever comes later. By default, all parameters."""
+        if names is None:
+            names = [name for name, leaf in self.graph.leaves.items() if isinstance(leaf.node.op, Parameter)]
+        for name in names:
+            if self.graph[name].name not in self.tensors:
+                reason = "has no resident value" if name in self.graph.leaves else "is computed; ask forward for it"
+                raise blamed(name, GraphError(f"it {reason}", code="not_resident"))
+        return {name: frozen(self.tensors[name]) for name in names}
+
+    def set_optimizer(self, optimizer: Optimizer) -> None:
+        self._check_trainable(optimizer.parameters or ())
+        self.descent.use(optimizer)
+
+    def arrays(self, program: Program, context: Context, extras: Mapping[Slot, Array]) -> dict[Slot, Array]:
+        """What to run a program on, but for its streams. Arrays that it writes are first made the model's alone."""
+        arrays = dict(extras)
+        if KEY in program.inputs:
+            arrays[KEY] = np.array(context.key, np.int64)
+        for slot, port in program.inputs.items():
+            if slot.source == "touched":
+                arrays[slot] = self._flags(slot.name).flags[slot.part]
+            elif slot.source == "state" or port.written:
+                arrays[slot] = self._writable(slot, port, program)
+            elif slot.source == "given":
+                arrays[slot] = context.inputs[slot.name]
+            elif slot.source == "resident":
+                arrays[slot] = (context.resident if slot.name in context.resident else self.tensors)[slot.name]
+        return arrays
+
+    def _flags(self, table: str) -> Touched:
+        if table not in self._touched:
+            self._touched[table] = Touched(len(self.tensors[table]))
+        return self._touched[table]
+
+    def _writable(self, slot: Slot, port: Port, program: Program) -> Array:
+        home: dict[Any, Array] = self.descent.state if slot.source == "state" else self.tensors
+        before = array = home.get(key := slot if slot.source == "state" else slot.name)
+        if array is None or not array.flags.writeable:
+            take_time()
+            if array is None:
+                self.check_growth(port.size)
+            home[key] = array = zeros(port.shape, port.dtype) if array is None else copied(array)
+        if self.ledger:
+            by_rows = port.shape and Slot("touched", slot.name, "rows") in program.inputs
+            self.ledger.writing(slot.array_name, before, array, self._flags(slot.name) if by_rows else None)
+        return array
+
+    def _check_trainable(self, names: Sequence[str]) -> None:
+        trainable = set(self.graph.trainable)
+        for name in names:
+            if self.graph[name].name not in trainable:
+                raise blamed(name, GraphError("it is not a trainable parameter", code="not_trainable"))

@@ -49,9 +49,9 @@ def api(cluster):
         yield Calls(http)
 
 
-def owners(cluster):
+def stored(cluster, column):
     with psycopg.connect(cluster.database) as connection:
-        return dict(connection.execute("SELECT id, owner FROM sessions"))
+        return dict(connection.execute(f"SELECT id, {column} FROM sessions"))
 
 
 def ray_processes(cluster, title):
@@ -62,6 +62,16 @@ def ray_processes(cluster, title):
             with contextlib.suppress(Exception):
                 processes += [process] * process.cmdline()[0].startswith(f"ray::{title}")
     return found
+
+
+def at_work(cluster):
+    """The processes that are doing a crew's pieces."""
+    return [*itertools.chain(*ray_processes(cluster, "_done").values())]
+
+
+def iteration(rounds, term="a"):
+    loop = {"carry": {"h": 0}, "length": rounds, "next": {"h": "g"}, "body": formulas(g=f"sin(h) + {term}")}
+    return [node("a", "parameter", value=1), node("loop", "scan", **loop)]
 
 
 def test_only_nginx_is_published_and_the_default_is_one_container():
@@ -102,7 +112,10 @@ def test_a_thousand_sessions_share_the_hosts(cluster, client):
         )
     assert len([summary for summary in client.sessions() if summary.id.startswith("many")]) == 1000
     assert sum(map(len, ray_processes(cluster, "Host").values())) == 3
-    assert {owner for name, owner in owners(cluster).items() if name.startswith("many")} == {"shared/0", "shared/1"}
+    assert {owner for name, owner in stored(cluster, "owner").items() if name.startswith("many")} == {
+        "shared/0",
+        "shared/1",
+    }
 
 
 def test_a_session_that_grows_large_moves_to_a_host_of_its_own_with_its_job(cluster, client, rng):
@@ -111,31 +124,56 @@ def test_a_session_that_grows_large_moves_to_a_host_of_its_own_with_its_job(clus
         session.set_optimizer(gw.optim.SGD(lr=1))
         session.assign({"data": data})
         job = session.start_training("loss", steps=10**12)
-        assert eventually(lambda: owners(cluster)["growing"].startswith("large/256"))
+        assert eventually(lambda: stored(cluster, "owner")["growing"].startswith("large/256"))
         steps = job.refresh().progress.steps
         eventually(lambda: job.refresh().progress.steps > steps)
         assert job.cancel().result.steps == session.tensors()["w"]
         assert (session.tensors("data")["data"] == data).all()
 
 
-def test_work_that_is_spread_gives_the_result_of_one_worker_even_if_a_worker_is_lost(cluster, client):
+def test_sharded_training_gives_the_result_of_one_worker_even_if_a_worker_is_lost(cluster, client):
     options = {"steps": 150, "batch_size": 64, "validation": 0.1}
     with client.session(NETWORK) as alone, client.session(NETWORK) as spread:
         expected = alone.train("loss", gw.optim.Adam(), workers=1, **options)
         job = spread.start_training("loss", gw.optim.Adam(), workers=2, **options)
         eventually(lambda: job.refresh().progress.steps > 5)
-        eventually(lambda: [*itertools.chain(*ray_processes(cluster, "_done").values())])[0].kill()
+        eventually(lambda: at_work(cluster))[0].kill()
         assert_close(job.result().loss, expected.loss, 1e-9)
         assert_close(spread.tensors()["h.weight"], alone.tensors()["h.weight"], 1e-9)
 
+
+def test_a_large_batch_runs_on_both_nodes_even_if_a_worker_is_lost(cluster, client):
+    points = np.linspace(0.1, 1, 40_000)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(client.forward, "loop.h", nodes=iteration(40_000), inputs={"a": points}, batch=["a"])
+        eventually(lambda: len(workers := at_work(cluster)) == 2 and workers)[0].kill()
+    found = call.result()["loop.h"]
+    assert_close(found, np.sin(found) + points)
+
+
+def test_each_start_of_a_fit_has_its_own_outcome(client):
     x = np.linspace(0, 6, 40)
     fit = client.fit("y ~ sin(w * x)", {"x": x, "y": np.sin(3 * x)}, {"w": 1}, starts={"w": [1, 2.9, 5, 7]})
     assert [loss < 1e-20 for loss in fit.start_losses] == [False, True, False, False]
 
-    loop = {"carry": {"h": "a"}, "length": 40_000, "next": {"h": "g"}, "body": formulas(g="sin(h) + a")}
-    nodes, points = [node("a", "parameter", value=1), node("loop", "scan", **loop)], np.linspace(0.1, 1, 20_000)
-    found = client.forward("loop.h", nodes=nodes, inputs={"a": points}, batch=["a"])["loop.h"]
-    assert_close(found, np.sin(found) + points)
+
+@pytest.mark.parametrize(
+    "request_",
+    [{"kind": "train", "steps": 1, "workers": 2}, {"kind": "minimize", "starts": {"a": np.arange(1000).tolist()}}],
+    ids=["train", "starts"],
+)
+def test_cancelling_a_job_frees_its_workers(cluster, api, request_):
+    """A step would take hours, and so would all the starts."""
+    nodes = [
+        *iteration(10**11 if "steps" in request_ else 10**6, "stop_gradient(a) * x"),
+        *formulas(loss="mean((loop.h - a)^2)"),
+    ]
+    session = api.session([*nodes, node("x", "input", shape=["batch"], value=[1, 2])], CLIMB)
+    job = session("POST", "/jobs", loss="loss", **request_)["id"]
+    eventually(lambda: len(workers := at_work(cluster)) == 2 and all(w.cpu_percent(3) > 30 for w in workers))
+    assert session("DELETE", f"/jobs/{job}")["status"] == "cancelled"
+    eventually(lambda: not at_work(cluster))
+    session("DELETE")
 
 
 def test_no_step_is_lost_or_doubled_whatever_is_killed(cluster, client):
@@ -211,11 +249,29 @@ def test_no_step_is_lost_or_doubled_whatever_is_killed(cluster, client):
     assert job.cancel().result.steps == trained.tensors()["w"]
 
 
-def test_a_replica_with_new_settings_replaces_the_hosts(cluster, client):
+def test_a_job_goes_on_by_itself_when_all_of_ray_is_started_again(cluster, client):
     session = client.session(COUNTER)
+    job = session.start_training("loss", gw.optim.SGD(lr=1), steps=10**12)
+    for name in cluster.processes.keys() - {"nginx"}:
+        cluster.kill(name)
+    saved = stored(cluster, "steps")[session.id]
+    for name in ("ray-head", "ray-worker-0", "api-1"):
+        cluster.start(name)
+    eventually(lambda: stored(cluster, "steps")[session.id] > saved)
+    assert job.cancel().result.steps == session.tensors()["w"]
+
+
+def test_a_replica_with_new_settings_replaces_the_hosts(cluster, client):
+    sessions = [client.session(COUNTER, id=f"limited{k}") for k in range(8)]
+    first, second = {stored(cluster, "owner")[session.id]: session for session in sessions}.values()
     for name in {"api-1", "api-2"} & cluster.processes.keys():
         cluster.kill(name)
-    cluster.start("api-1", max_nodes=2)
-    assert session.tensors()["w"] == 0
+    cluster.start("api-1", max_nodes=2, max_jobs=1)
+    assert first.tensors()["w"] == 0
     with pytest.raises(gw.LimitError, match="the limit is 2"):
-        session.add(formulas(third="w"))
+        first.add(formulas(third="w"))
+    job = first.start_training("loss", gw.optim.SGD(lr=1), steps=10**12)
+    with calls(cluster.ports["api-1"]) as http:
+        on_another_host = Calls(http).at(second.id)
+        assert on_another_host.refusal(429, "POST", "/jobs", kind="minimize", loss="loss")["code"] == "too_many_jobs"
+    job.cancel()

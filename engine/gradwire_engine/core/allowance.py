@@ -10,6 +10,8 @@ from typing import NamedTuple, Self
 from gradwire_engine.core.errors import LimitError
 
 MAX_NESTING = 200  # deeper, and the formula parser would meet Python's own limit
+LOOK_SECONDS = 0.05
+"""How often a thread that waits looks at whether it has been told to stop."""
 _PRIMITIVES_A_NODE = 20
 _builders = threading.BoundedSemaphore(4)
 
@@ -98,7 +100,7 @@ def take_time() -> None:
 def building() -> Iterator[None]:
     """For long work in Python. Few threads do it at once, so that the others still get the interpreter promptly."""
     take_time()
-    while not _builders.acquire(timeout=0.05):
+    while not _builders.acquire(timeout=LOOK_SECONDS):
         take_time()
     try:
         yield

@@ -5,11 +5,9 @@ import sys
 import tempfile
 from contextlib import suppress
 
-from gradwire_engine.core.allowance import take_time
+from gradwire_engine.core.allowance import LOOK_SECONDS, take_time
 from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import Bytes
-
-_LOOK_SECONDS = 0.05  # at whether the call has been told to stop
 
 
 def run_apart(module: str, given: Bytes) -> bytes | None:
@@ -23,7 +21,7 @@ def run_apart(module: str, given: Bytes) -> bytes | None:
                 while process.poll() is None:
                     take_time()
                     with suppress(subprocess.TimeoutExpired):
-                        process.wait(_LOOK_SECONDS)
+                        process.wait(LOOK_SECONDS)
             finally:
                 process.kill()
         printed.seek(0)

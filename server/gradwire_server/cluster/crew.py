@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from gradwire_engine.core.allowance import UNBOUNDED, Allowance, Limits, current_allowance
+from gradwire_engine.core.allowance import LOOK_SECONDS, UNBOUNDED, Allowance, Limits, current_allowance
 from gradwire_engine.core.caching import Cache
 from gradwire_engine.core.errors import BusyError, GradwireError
 from gradwire_engine.model import snapshot
@@ -17,7 +18,7 @@ from gradwire_server.cluster.waiting import waited
 R = TypeVar("R")
 
 _MOST_UNDER_WAY = 256
-_fetched = Cache[str, object](2)
+_fetched, _apart = Cache[str, object](2), ThreadPoolExecutor(1, "gradwire-piece")
 
 
 def teach_ray_models() -> None:
@@ -74,11 +75,23 @@ def _result(reference: Any) -> Any:
 def _done(work: Callable[[Any, Any, Any], object], limits: Limits, sent: Any, common: object, piece: object) -> object:
     if (lasting := _fetched.get(key := sent[0].hex())) is None:
         _fetched[key] = lasting = ray.get(sent[0])
+    allowance = Allowance(limits)
+
+    def allowed() -> object:
+        try:
+            with allowance:
+                return work(lasting, common, piece)
+        except GradwireError as error:
+            return error
+
+    # Ray cancels by an interrupt, which this thread would not see from inside a kernel or a wait with no end.
+    outcome = _apart.submit(allowed)
     try:
-        with Allowance(limits):
-            return work(lasting, common, piece)
-    except GradwireError as error:
-        return error
+        while not wait([outcome], LOOK_SECONDS).done:
+            pass
+    finally:
+        allowance.stop()
+    return outcome.result()
 
 
 _TASK = ray.remote(num_cpus=1, max_retries=20)(_done)  # not for ever, since it may be what kills its worker

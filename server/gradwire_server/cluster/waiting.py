@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from gradwire_engine.core.allowance import take_time
+from gradwire_engine.core.allowance import LOOK_SECONDS, take_time
 
 
 def waited(reference: Any) -> Any:
@@ -15,7 +15,7 @@ def waited(reference: Any) -> Any:
         while True:
             take_time()
             with suppress(GetTimeoutError):
-                return ray.get(reference, timeout=0.1)
+                return ray.get(reference, timeout=LOOK_SECONDS)
     except RayError:
         raise
     except BaseException:

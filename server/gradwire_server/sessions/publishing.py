@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import orjson
 
-from gradwire_engine.core.allowance import take_time
+from gradwire_engine.core.allowance import LOOK_SECONDS, take_time
 from gradwire_engine.core.errors import GraphError, quote, suggestion
 from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
@@ -64,7 +64,7 @@ class Catalogue:
 
     @contextmanager
     def changing(self) -> Iterator[Mapping[str, Publication]]:
-        while not self._changing.acquire(timeout=0.1):
+        while not self._changing.acquire(timeout=LOOK_SECONDS):
             take_time()
         try:
             self.refresh()

@@ -3,10 +3,9 @@
 import threading
 from collections import deque
 
-from gradwire_engine.core.allowance import ENDLESS, Allowance, current_allowance, take_time
+from gradwire_engine.core.allowance import ENDLESS, LOOK_SECONDS, Allowance, current_allowance, take_time
 
 _CHANGING = -1
-_LOOK_SECONDS = 0.1  # at whether a caller who waits has been told to stop
 
 
 class Turns:
@@ -48,7 +47,7 @@ class Turns:
         try:
             while self._queue[0] is not ticket or self._is_taken(shared):
                 take_time()
-                self._condition.wait(_LOOK_SECONDS)
+                self._condition.wait(LOOK_SECONDS)
         finally:
             self._queue.remove(ticket)
             self._condition.notify_all()

@@ -41,7 +41,7 @@ x-api: &api
     <<: *ray-environment
     GRADWIRE_API_KEYS: ${GRADWIRE_API_KEYS:-}
     GRADWIRE_DATABASE: postgresql://gradwire:${POSTGRES_PASSWORD:-}@postgres:5432/gradwire
-    GRADWIRE_HOSTS: ${GRADWIRE_HOSTS:-}
+    GRADWIRE_HOSTS: ${GRADWIRE_HOSTS:-${RAY_WORKERS:-2}}
     FORWARDED_ALLOW_IPS: "*" # only nginx reaches it
   env_file:
     - { path: gradwire.env, required: false }

@@ -69,6 +69,12 @@ def at_work(cluster):
     return [*itertools.chain(*ray_processes(cluster, "_done").values())]
 
 
+def replace_replicas(cluster, **settings):
+    for name in {"api-1", "api-2"} & cluster.processes.keys():
+        cluster.kill(name)
+    cluster.start("api-1", **settings)
+
+
 def iteration(rounds, term="a"):
     loop = {"carry": {"h": 0}, "length": rounds, "next": {"h": "g"}, "body": formulas(g=f"sin(h) + {term}")}
     return [node("a", "parameter", value=1), node("loop", "scan", **loop)]
@@ -264,9 +270,7 @@ def test_a_job_goes_on_by_itself_when_all_of_ray_is_started_again(cluster, clien
 def test_a_replica_with_new_settings_replaces_the_hosts(cluster, client):
     sessions = [client.session(COUNTER, id=f"limited{k}") for k in range(8)]
     first, second = {stored(cluster, "owner")[session.id]: session for session in sessions}.values()
-    for name in {"api-1", "api-2"} & cluster.processes.keys():
-        cluster.kill(name)
-    cluster.start("api-1", max_nodes=2, max_jobs=1)
+    replace_replicas(cluster, max_nodes=2, max_jobs=1)
     assert first.tensors()["w"] == 0
     with pytest.raises(gw.LimitError, match="the limit is 2"):
         first.add(formulas(third="w"))
@@ -275,3 +279,13 @@ def test_a_replica_with_new_settings_replaces_the_hosts(cluster, client):
         on_another_host = Calls(http).at(second.id)
         assert on_another_host.refusal(429, "POST", "/jobs", kind="minimize", loss="loss")["code"] == "too_many_jobs"
     job.cancel()
+
+
+def test_a_host_that_holds_more_than_ray_set_aside_passes_its_largest_session_on(cluster, client):
+    replace_replicas(cluster, hosts=1, large_session="1GiB")
+    tables = [node("w", "parameter", shape=[megabytes << 17], init={"kind": "ones"}) for megabytes in (170, 180, 170)]
+    sessions = [client.session(table, formulas(total="sum(w)")) for table in tables]
+    for _ in ("before", "after"):
+        assert [session.forward("total")["total"] for session in sessions] == [170 << 17, 180 << 17, 170 << 17]
+        eventually(lambda: stored(cluster, "owner")[sessions[1].id].startswith("large/"))
+    assert [stored(cluster, "owner")[session.id] for session in sessions[::2]] == ["shared/0"] * 2

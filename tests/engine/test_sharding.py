@@ -41,16 +41,17 @@ MIXING = {
 
 
 class Crew:
-    size, pieces = 3, 0
+    size, pieces, sendings = 3, 0, 0
 
     def sent(self, lasting):
+        self.sendings += 1
+        if isinstance(lasting, Model):
+            lasting = lasting.forked()
+            lasting.team = None
         return lasting
 
     def map(self, work, sent, common, pieces):
         self.pieces += len(pieces)
-        sent = sent.forked() if isinstance(sent, Model) else sent
-        if isinstance(sent, Model):
-            sent.team = None
         return (work(sent, common, piece) for piece in pieces)
 
 
@@ -114,3 +115,23 @@ def test_a_spread_batch_is_the_whole_one(rng, monkeypatch):
     expected = model.directional("hvp", "loss", {"w": points[::-1]}, (), context)
     assert crew.pieces == 3
     assert_close(found["products"]["w"], expected["products"]["w"])
+
+
+def test_a_model_is_sent_again_only_when_it_has_changed(rng, monkeypatch):
+    monkeypatch.setattr("gradwire_engine.model.spreading._WORTHWHILE_SECONDS", 0)
+    monkeypatch.setattr("gradwire_engine.compiler.program._QUICK_SECONDS", 0)
+    model, crew = model_with("mean(norm^3) * sum(w)"), Crew()
+    points, training = model.context({"x": rng.random((4, 13, 3, 4))}, False, 0, ["x"]), Context(training=True)
+    changes = [
+        lambda: model.assign({"w": np.ones((4, 4))}),
+        lambda: model.descend("loss", (), training),
+        lambda: model.backward("loss", None, None, (), training, accumulate=True),
+        lambda: model.extend(formulas(more="w")),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        expected, model.team = model.forward(["loss"], points)["values"]["loss"], Team(1, crew)
+        for _ in range(2):
+            assert_close(model.forward(["loss"], points)["values"]["loss"], expected)
+        assert crew.sendings == count
+        model.team = None

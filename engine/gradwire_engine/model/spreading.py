@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _Call: TypeAlias = tuple[Context, Mapping[Slot, Array]]
 
 _WORTHWHILE_SECONDS = 0.25
 _SAMPLE = 32  # one point in this many is timed
+_handles: WeakKeyDictionary[Model, tuple[object, object]] = WeakKeyDictionary()
 
 
 def spread(model: Model, crew: Crew, query: Query, context: Context, extras: Mapping[Slot, Array]) -> Answer | None:
@@ -40,7 +42,7 @@ def spread(model: Model, crew: Crew, query: Query, context: Context, extras: Map
         model.results_of(program, *sample)
     if program.timing.least * min(points, _SAMPLE) < _WORTHWHILE_SECONDS or (count := min(crew.size, points)) < 2:
         return None
-    answers = list(crew.map(_answer, crew.sent(model), query, [part(*cut) for cut in even_cuts(points, count)]))
+    answers = list(crew.map(_answer, _sent(model, crew), query, [part(*cut) for cut in even_cuts(points, count)]))
     return defaultdict(
         dict,
         {
@@ -48,6 +50,14 @@ def spread(model: Model, crew: Crew, query: Query, context: Context, extras: Map
             for field, arrays in answers[0].items()
         },
     )
+
+
+def _sent(model: Model, crew: Crew) -> object:
+    """Once, for all calls until it changes."""
+    stamp, handle = _handles.get(model, (None, None))
+    if stamp != model.stamp:
+        _handles[model] = model.stamp, (handle := crew.sent(model))
+    return handle
 
 
 def _answer(model: Model, query: Query, call: _Call) -> Answer:

@@ -43,6 +43,11 @@ class State:
         gradients = (g.values if isinstance(g, SparseGradient) else g for g in self.descent.accumulated.values())
         return sum(array.nbytes for array in (*self.tensors.values(), *self.descent.state.values(), *gradients))
 
+    @property
+    def stamp(self) -> Hashable:
+        """It is another after any change to the graph or a tensor."""
+        return self.graph.digest, self.assignments, self.descent.steps, self.descent.accumulations
+
     def check_growth(self, growth: int) -> None:
         if growth > 0:
             check_model_bytes(self.size + growth)

@@ -15,7 +15,8 @@ from gradwire_engine.model.snapshot import release
 from gradwire_engine.model.warm_up import warm_up
 from gradwire_engine.runtime.team import Team
 from gradwire_server.cluster.crew import RayCrew, teach_ray_models
-from gradwire_server.cluster.hosts import REGISTRY, Hosts, Interrupted, Moved
+from gradwire_server.cluster.hosts import Hosts, Interrupted, Moved
+from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.cluster.rounds import make_rounds
 from gradwire_server.cluster.tenant import SpreadTenant
 from gradwire_server.logs import logger

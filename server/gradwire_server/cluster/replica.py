@@ -21,7 +21,8 @@ from ray.exceptions import RayError
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.model.snapshot import release
 from gradwire_server.cluster.host import ACTOR, session_of
-from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, REGISTRY, Hosts, Interrupted, Moved
+from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, Hosts, Interrupted, Moved
+from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import File
 from gradwire_server.protocol.messages import Encoding
@@ -91,7 +92,7 @@ class Replica(Dispatcher):
         """A call that is safe to repeat waits for a lost host to come back."""
         key = (call.tenant, session[:200]) if (session := session_of(call)) else None
         host = self._guesses.get(key, REGISTRY) if key else REGISTRY
-        host = random.choice(self._hosts.shared) if "team" in call.endpoint.needs else host
+        host = random.choice(self._hosts.placing.shared) if "team" in call.endpoint.needs else host
         is_safe = "terms" not in call.endpoint.needs or b"idempotency-key" in call.headers
         deadline = math.inf
         while True:
@@ -99,7 +100,9 @@ class Replica(Dispatcher):
             if key and isinstance(reply, Moved):
                 host = self._guesses[key] = reply.host
             elif isinstance(reply, Problem) and reply.code == Interrupted.code:
-                if key and host not in self._hosts.shared:  # it may have ended for good, and to ask it would start it
+                if (
+                    key and host not in self._hosts.placing.shared
+                ):  # it may have ended for good, and to ask it would start it
                     host = self._guesses[key] = REGISTRY
                 deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
                 if not is_safe or time.monotonic() > deadline:
@@ -124,7 +127,7 @@ class Replica(Dispatcher):
 
     def _are_hosts_current(self) -> bool:
         """It waits until they are ready."""
-        for host in (names := [REGISTRY, *self._hosts.shared]):
+        for host in (names := [REGISTRY, *self._hosts.placing.shared]):
             self._hosts.forget(host)
         with suppress(RayError):
             asked = [self._hosts[host].settings.options(max_task_retries=-1).remote() for host in names]

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from gradwire_engine.core.allowance import Allowance
 from gradwire_engine.core.errors import BusyError
-from gradwire_server.cluster.hosts import REGISTRY, Hosts
+from gradwire_server.cluster.hosts import Hosts
+from gradwire_server.cluster.placing import REGISTRY, is_dedicated
 from gradwire_server.cluster.tenant import SpreadTenant
 from gradwire_server.logs import logger
 from gradwire_server.protocol.problems import UnknownSessionError
@@ -33,7 +34,7 @@ def make_rounds(host: str, hosts: Hosts, service: Service) -> bool:
         except Exception:
             logger.exception("a host's round met a fault")
         idle_rounds = 0 if any(_is_needed(session.keeper) for _, session in service.sessions()) else idle_rounds + 1
-        if host not in (REGISTRY, *hosts.shared) and idle_rounds > _IDLE_ROUNDS:
+        if host not in (REGISTRY, *hosts.placing.shared) and idle_rounds > _IDLE_ROUNDS:
             return True
     return False
 
@@ -44,16 +45,19 @@ def _is_needed(keeper: Keeper) -> bool:
 
 
 def _pass_on(host: str, hosts: Hosts, service: Service) -> None:
-    """Sessions that have outgrown this host, or lie on one that is no longer among the shared, or on the registry."""
-    for tenant, session in service.sessions():
+    """The sessions that belong elsewhere, the largest first."""
+    by_size = sorted(((s.keeper.size, tenant, s) for tenant, s in service.sessions()), key=lambda entry: -entry[0])
+    held = sum(size for size, _, _ in by_size)
+    for size, tenant, session in by_size:
         assert isinstance(tenant, SpreadTenant)
-        if (
-            session.keeper.is_durable
-            and (owner := hosts.owner_for(tenant.name, session.id, session.keeper.size, host)) != host
-        ):
+        if not session.keeper.is_durable:
+            continue
+        if (owner := hosts.placing.owner_for(tenant.name, session.id, size, host, held - size)) != host:
             logger.info("a session moves", extra={"session": session.id, "host": owner})
             with suppress(UnknownSessionError, BusyError):
                 tenant.hand_over(session, owner)
+            if is_dedicated(owner):
+                return  # by the next round, Ray has taken its memory off what is free
 
 
 def _survey(hosts: Hosts, service: Service) -> None:

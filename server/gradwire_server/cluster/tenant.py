@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from gradwire_engine.model.model import Model
-from gradwire_server.cluster.hosts import REGISTRY, Hosts, Moved
+from gradwire_server.cluster.hosts import Hosts, Moved
+from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.problems import UnknownSessionError
 from gradwire_server.sessions.grounds import Grounds
@@ -81,7 +82,7 @@ class SpreadTenant(Tenant):
         return stored + sum(not session.keeper.is_durable for session in self.sessions())
 
     def _owner_for(self, session_id: str, model: Model) -> str | None:
-        return self._hosts.owner_for(self.name, session_id, model.size)
+        return self._hosts.placing.owner_for(self.name, session_id, model.size)
 
     def _keep(self, session: Session) -> None:
         if owner := session.keeper.listing.owner:

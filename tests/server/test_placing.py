@@ -1,0 +1,32 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gradwire_server.cluster.placing import REGISTRY, Placing, reserved_by
+from gradwire_server.settings import Settings
+
+MB = 1 << 20
+
+
+def owner(megabytes, present=None, neighbours=0, free=16_000):
+    return Placing(Settings(hosts=3), lambda: free * MB).owner_for("ada", "s", megabytes * MB, present, neighbours * MB)
+
+
+def test_a_small_session_stays_on_any_shared_host_however_crowded():
+    assert [owner(60, f"shared/{k}", neighbours=9000) for k in range(3)] == ["shared/0", "shared/1", "shared/2"]
+    assert owner(1, REGISTRY) == owner(1, "shared/3") == owner(1) == owner(255)
+
+
+def test_a_session_gets_a_host_when_it_is_large_or_crowds_others_and_again_when_it_has_doubled():
+    assert reserved_by(owner(100, "shared/0", neighbours=413)) == 400 * MB
+    assert owner(100, "shared/0", neighbours=412) == "shared/0"
+    assert reserved_by(own := owner(256)) == 1024 * MB
+    assert owner(0, own) == owner(512, own) == own
+    assert reserved_by(owner(513, own)) == 4 * 513 * MB
+
+
+@given(st.integers(256, 10_000), st.integers(0, 50_000))
+def test_a_session_moves_only_to_where_there_is_room_and_then_stays(megabytes, free):
+    new = owner(megabytes, "shared/0", free=free)
+    assert (new == "shared/0") == (free < 2 * megabytes + 1024)
+    assert new == "shared/0" or reserved_by(new) < free * MB
+    assert owner(megabytes, new, free=free) == new

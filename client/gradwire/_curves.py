@@ -25,6 +25,7 @@ from gradwire_server.files.tables import Mark, Table
 from gradwire_server.protocol.messages import NodeInfo
 
 MODEL, RESPONSE, RESIDUALS, SIGMA = "fit.model", "fit.response", "fit.residuals", "fit.sigma"
+_BACKTICKS = "a header that is a number goes in backticks"
 
 
 class Curve:
@@ -54,12 +55,19 @@ class Curve:
         self.headers = {name: self.headers.get(name, name) for name in used if name not in start}
         self._groups = _groups_in(self.model, start, self.headers)
         self.headers |= {SIGMA: sigma} if isinstance(sigma, str) else {}
+        if not (wanted := [header for name, header in self.headers.items() if name not in WORDS]):
+            raise GraphError(f"the formula names no column; {_BACKTICKS}", code="unknown_column")
         if isinstance(data, str | os.PathLike):
-            wanted = [header for name, header in self.headers.items() if name not in WORDS]
             data = csv_table(text_of(Path(data).read_bytes(), charset), wanted, decimal)
         self.labels: dict[str, list[str]] = {}
         """Of each column of groups."""
+        data = frame_table(data, wanted) if is_frame(data) else data
         self.columns = self._read(data, self.headers, start)
+        numbers = {token.text for token in Formula(f"{self.response} {self.model}").tokens if token.kind == "number"}
+        lookalikes = numbers.intersection(data.headers if isinstance(data, Table) else data) - set(wanted)
+        self._warnings = [
+            f"{number} was read as a number, not as the column; {_BACKTICKS}" for number in sorted(lookalikes)
+        ]
         if sigma is not None:
             self._take_sigma(self.columns[SIGMA] if isinstance(sigma, str) else np.asarray(outgoing(SIGMA, sigma)))
         self.start = {name: self._for_each_group(name, value) for name, value in start.items()}
@@ -86,7 +94,7 @@ class Curve:
         """Other columns for the model. A mapping may hold only some."""
         headers = {name: self.headers[name] for name in self.predictors}
         if is_frame(data):
-            return self._read(data, headers)
+            return self._read(frame_table(data, list(headers.values())), headers)
         for header in data.keys() - headers.values():
             raise unknown("column", header, headers.values())
         return self._read(data, {name: header for name, header in headers.items() if header in data})
@@ -97,6 +105,7 @@ class Curve:
             fit,
             parameters=Arrays({name: fit.parameters.get(name, x) for name, x in self.start.items()}),
             standard_errors=Arrays({name: fit.standard_errors.get(name, 0.0 * x) for name, x in self.start.items()}),
+            warnings=[*fit.warnings, *self._warnings],
             groups={name: self.labels[column] for name, column in self._groups.items()},
         )
 
@@ -114,9 +123,8 @@ class Curve:
         return response, model
 
     def _read(self, data: Any, headers: Mapping[str, str], parameters: Collection[str] = ()) -> dict[str, Array]:
-        wanted = list(headers.values())
-        table = frame_table(data, wanted) if is_frame(data) else data if isinstance(data, Table) else None
-        present = table.places(wanted) if table else data
+        table = data if isinstance(data, Table) else None
+        present = table.places(list(headers.values())) if table else data
         for name in (name for name, header in headers.items() if header not in present and name not in WORDS):
             hint = suggestion(headers[name], [*filter(None, table.headers if table else map(str, data)), *parameters])
             what = (

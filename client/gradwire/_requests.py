@@ -27,7 +27,11 @@ def mentioned(value: object) -> list[Tensor]:
     if isinstance(value, Mapping):
         return [
             *mentioned(list(value)),
-            *(x for key, item in value.items() for x in mentioned(list(item) if key in _BY_NODE and item else item)),
+            *(
+                x
+                for key, item in value.items()
+                for x in mentioned(list(item) if key in _BY_NODE and item is not None else item)
+            ),
         ]
     if isinstance(value, list | tuple):
         return [item for item in value if isinstance(item, Tensor)]

@@ -32,7 +32,7 @@ from gradwire_server.protocol.codecs import (
     msgpack_pieces,
 )
 from gradwire_server.protocol.gathering import Gathering
-from gradwire_server.protocol.problems import PROBLEM_JSON, AccessError, Problem
+from gradwire_server.protocol.problems import OPEN_OUTCOMES, PROBLEM_JSON, AccessError, Problem
 
 _CONNECT_SECONDS = 10
 _CALLS_BEFORE_CHANNEL = 8
@@ -132,7 +132,7 @@ class Transport:
                 frame = await self._on_channel(request) if on_channel else None
                 return await self._over_http(request) if frame is None else _opened(frame)
             except (_Passing, BusyError) as error:
-                may_have_arrived |= not isinstance(error, BusyError) or error.code in ("stopping", "interrupted")
+                may_have_arrived |= not isinstance(error, BusyError) or error.code in OPEN_OUTCOMES
                 on_channel, (pause, left) = False, next(pauses)
                 pause += error.retry_after if isinstance(error, BusyError) else 0
                 if pause > left or not self._has_answered:  # a wrong address should fail at once

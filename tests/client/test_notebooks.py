@@ -65,9 +65,28 @@ def test_scipy_s_checker_and_solvers_take_an_objective(client, rng):
 
 
 def test_a_row_that_sums_up_a_frame_is_refused(client):
-    summed = {"x": [1, 2, 3], "y": [2, 4, 6]}
-    for data in (pd.DataFrame(summed, ["a", "b", "Total"]), pl.DataFrame(summed | {"well": ["a", "b", "Total"]})):
-        with pytest.raises(gw.GraphError, match="'Total', seems to sum up the others"):
+    summed, wells = {"x": [1, 2, 3], "y": [2, 4, 6]}, ["a", "b", "Total"]
+    indices = (wells, ["a", "b", "All"], pd.MultiIndex.from_arrays([wells, ["1", "2", ""]]))
+    for data in (*(pd.DataFrame(summed, index) for index in indices), pl.DataFrame(summed | {"well": wells})):
+        with pytest.raises(gw.GraphError, match="seems to sum up the others"):
             client.fit("y ~ k * x", data, {"k": 1})
-    grouped = pd.DataFrame(summed | {"kind": ["peak", "mean", "mean"]}, [0.5, 1.5, 2.5])
+    grouped = pd.DataFrame(summed | {"kind": ["peak", "peak", "mean"]}, [0.5, 1.5, 2.5])
     assert client.fit("y ~ k[kind] * x", grouped, {"k": 1}).groups == {"k": ["mean", "peak"]}
+    others = {"grade": ["low", "average", "average"], "id": pl.Series([1, 2, 3], dtype=pl.Int128)}
+    assert client.fit("y ~ k * x", pl.DataFrame(summed | others), {"k": 1}).dof == 2
+
+
+def test_a_named_index_is_a_column_and_a_lazy_frame_is_not_a_frame_yet(client):
+    line = {"x": [1, 2, 3], "y": [2, 4, 6]}
+    for drop in (True, False):
+        assert_close(client.fit("y ~ k * x", pd.DataFrame(line).set_index("x", drop=drop), {"k": 1}).parameters["k"], 2)
+    with pytest.raises(TypeError, match="collect it first"):
+        client.fit("y ~ k * x", pl.LazyFrame(line), {"k": 1})
+
+
+def test_a_header_that_is_a_number_is_not_taken_for_one_in_silence(client):
+    plate = {"450": [1, 2, 3], "y": [2, 4, 6]}
+    assert client.fit("y ~ k * `450`", plate, {"k": 1}).warnings == []
+    assert "450 was read as a number" in client.fit("y ~ k * 450", pl.DataFrame(plate), {"k": 1}).warnings[0]
+    with pytest.raises(gw.GraphError, match="names no column; a header that is a number goes in backticks"):
+        client.fit("600 ~ k * 450", plate, {"k": 1})

@@ -109,6 +109,9 @@ def test_options_settle_what_is_in_doubt():
 def test_a_header_may_be_a_number_or_begin_with_one():
     spectrum = {"column": ["450nm", "2020"], "shape": ["n", 2]}
     assert filled("Plate 1\n450 NM,2020\n1,2\n2020,4\n", x=spectrum) == {"x": [[1, 2], [2020, 4]]}
+    for above in ("time,450 nm", ",450 nm"):
+        with pytest.raises(GradwireError, match="did you mean '450 nm'"):
+            filled(f"{above}\n1,449\n2,450\n3,451\n", x={"column": "450"})
 
 
 def test_each_input_gets_its_own_column_and_type():

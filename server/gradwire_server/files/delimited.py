@@ -69,16 +69,20 @@ def _reader(text: str, separator: str) -> Any:
 
 
 def _header(text: str, names: Sequence[str]) -> _Header:
-    found, seen, wanted = [], list[str](), set(names)
+    found, seen = [], list[str]()
     top = "".join(itertools.islice(io.StringIO(text, newline=""), 10 * _MOST_ROWS_ABOVE))
     for separator in _SEPARATORS:
+        widest = 0
         with suppress(csv.Error):
             for number, row in enumerate(itertools.islice(_reader(top, separator), _MOST_ROWS_ABOVE + 1)):
                 current_allowance().check()
-                # A row of data is mostly numbers, which would be slow to compare with the names in every way.
-                if words := [cell for cell in row if cell.strip() in wanted or not _IS_NUMBER(cell)]:
+                cells = {place: cell for place, cell in enumerate(row, 1) if cell.strip()}
+                width = max(cells, default=0)
+                # A number is data, unless no row above is wide enough to be its header.
+                if words := [cell for cell in cells.values() if width > widest or not _IS_NUMBER(cell)]:
                     found.append(_Header(len(places_of(names, words)), len(row), separator, number))
                     seen = words if len(words) > len(seen) and separator != " " else seen
+                widest = max(widest, width)
     # A title may repeat the header's words, so spaces are separators only if nothing else names as much.
     best = max(found, key=lambda header: (header.named, header.separator != " ", header.width), default=None)
     if best is None or not best.named:

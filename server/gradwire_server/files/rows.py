@@ -2,25 +2,20 @@
 
 import re
 from collections import deque
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_server.files.tables import bad_table
 
-_SUMMARY = re.compile(
+is_summary = re.compile(
     r"\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|mittelwert|median)\s*:?\s*", re.IGNORECASE
-)
+).fullmatch
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+−.]?\d").match
-FOOTER_ROWS = 8
+_FOOTER_ROWS = 8
 
 
-def refuse_summaries(first: Sequence[str], last: Iterable[tuple[object, Sequence[str]]], used: Container[int]) -> None:
-    """`last` are the last rows, each with its name. A column that is read, or begins with such a word, is data."""
-    for name, row in last:
-        for place, cell in enumerate(row):
-            is_usual = place < len(first) and _SUMMARY.fullmatch(first[place])
-            if place not in used and not is_usual and _SUMMARY.fullmatch(cell):
-                raise bad_table(f"row {name}, {quote(cell)}, seems to sum up the others; remove or rename it")
+def summing_up(row: object, cell: str) -> GraphError:
+    return bad_table(f"row {row}, {quote(cell)}, seems to sum up the others; remove or rename it")
 
 
 class RowChecks:
@@ -28,7 +23,7 @@ class RowChecks:
         self._headers, self._used, self._separator = headers, used, separator
         self._width = max(place for place, header in enumerate(headers) if header) + 1
         self._needed = self._width if separator == " " else max(used, default=-1) + 1
-        self._latest = deque[tuple[int, Sequence[str]]](maxlen=FOOTER_ROWS)
+        self._latest = deque[tuple[int, Sequence[str]]](maxlen=_FOOTER_ROWS)
         self._first: Sequence[str] = ()
         self._shortest, self._longest = (self._width, 0), (0, 0)
         """Each a number of cells and its row; the second up to the last number."""
@@ -47,7 +42,11 @@ class RowChecks:
             self._check_ragged(number, row)
 
     def check_last_rows(self) -> None:
-        refuse_summaries(self._first, self._latest, self._used)
+        for number, row in self._latest:
+            for place, cell in enumerate(row):
+                is_usual = place < len(self._first) and is_summary(self._first[place])
+                if place not in self._used and not is_usual and is_summary(cell):
+                    raise summing_up(number, cell)
 
     def _check_long(self, number: int, row: Sequence[str]) -> None:
         """A remark beside the table is harmless, and so is a last separator. A number shows cells out of place."""

@@ -16,7 +16,8 @@ test-peers: .venv/dev .venv/peers
 # The tests that need PostgreSQL, nginx, Ray and docker compose. The first two runs are the usual tests on other parts.
 test-cluster: .venv/dev .venv/cluster
 	$(BIN)/pytest --postgres tests/server/test_store.py tests/server/test_retries.py tests/server/test_resuming.py tests/endurance/test_kills.py
-	$(BIN)/pytest --cluster tests/server/test_sessions.py tests/server/test_jobs.py tests/server/test_wire.py tests/server/test_channel.py tests/client
+	$(BIN)/pytest --cluster tests/server/test_sessions.py tests/server/test_jobs.py tests/server/test_wire.py tests/server/test_channel.py \
+		tests/server/test_retries.py tests/server/test_checkpoints.py tests/client
 	$(BIN)/pytest tests/cluster
 
 test-long: .venv/dev

@@ -8,6 +8,8 @@ x-ray-environment: &ray-environment
   RAY_health_check_period_ms: "1000"
   RAY_health_check_timeout_ms: "2000"
   RAY_health_check_failure_threshold: "4"
+  # Each host has worker processes of its own. At the default of a second, those of two hosts end each other.
+  RAY_idle_worker_killing_time_threshold_ms: "60000"
 
 x-ray-node: &ray-node
   profiles: [cluster]

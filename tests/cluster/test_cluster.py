@@ -110,6 +110,26 @@ def test_any_replica_serves_any_session_stream_and_model(cluster, api):
     assert api("GET", "/Info")["models"] == []
 
 
+def test_what_the_registry_passes_on_keeps_its_terms(api):
+    session = api.session([*iteration(10**7), *formulas(loss="(loop.h - 1000)^2")])
+    first, again = (
+        session("PUT", "/models/once", {"Idempotency-Key": "k"}, inputs=["a"], outputs=["loss"]) for _ in "12"
+    )
+    assert first == again
+    version = session("POST", "/jobs", kind="minimize", loss="loss")["version"]
+    session.refusal(412, "DELETE", "", {"If-Match": str(version - 1)})
+    session("DELETE", "", {"If-Match": str(version)})  # though the end of its job raises the version
+    refused(session.send("GET"), 404)
+
+
+def test_a_change_with_no_key_is_made_once_though_its_host_is_lost(cluster, api):
+    session = api.session(COUNTER, CLIMB)
+    for process in itertools.chain(*ray_processes(cluster, "Host").values()):
+        process.kill()
+    assert [session("POST", "/step", loss="loss")["steps"] for _ in range(3)] == [1, 2, 3]
+    eventually(lambda: sum(map(len, ray_processes(cluster, "Host").values())) == 3)
+
+
 def test_a_thousand_sessions_share_the_hosts(cluster, client):
     with ThreadPoolExecutor(4) as pool:
         assert (
@@ -133,6 +153,9 @@ def test_a_session_that_grows_large_moves_to_a_host_of_its_own_with_its_job(clus
         assert eventually(lambda: stored(cluster, "owner")["growing"].startswith("large/256"))
         steps = job.refresh().progress.steps
         eventually(lambda: job.refresh().progress.steps > steps)
+        max(itertools.chain(*ray_processes(cluster, "Host").values()), key=lambda host: host.create_time()).kill()
+        saved = stored(cluster, "steps")["growing"]
+        eventually(lambda: stored(cluster, "steps")["growing"] > saved)  # with no call to start it again
         assert job.cancel().result.steps == session.tensors()["w"]
         assert (session.tensors("data")["data"] == data).all()
 
@@ -155,6 +178,33 @@ def test_a_large_batch_runs_on_both_nodes_even_if_a_worker_is_lost(cluster, clie
         eventually(lambda: len(workers := at_work(cluster)) == 2 and workers)[0].kill()
     found = call.result()["loop.h"]
     assert_close(found, np.sin(found) + points)
+
+
+def test_jobs_on_two_hosts_keep_their_workers(cluster, client):
+    sessions = [client.session(NETWORK, id=f"rival{k}") for k in range(8)]
+    rivals = {stored(cluster, "owner")[session.id]: session for session in sessions}.values()
+    jobs, seen = [session.start_training("loss", gw.optim.Adam(), steps=300, workers=2) for session in rivals], set()
+    while any(job.refresh().status == "running" for job in jobs):
+        seen.update(worker.pid for worker in at_work(cluster))
+        assert len(seen) <= 8  # one of each host's on each node, and one more while that fetches its model
+    assert [job.result().steps for job in jobs] == [300, 300]
+
+
+def test_a_small_job_gets_its_turn_beside_a_long_batch(cluster, client):
+    with ThreadPoolExecutor(1) as pool, client.session(NETWORK) as small:
+        points = {"a": np.linspace(0.1, 1, 40_000)}
+        call = pool.submit(client.forward, "loop.h", nodes=iteration(300_000), inputs=points, batch=["a"])
+        eventually(lambda: len(at_work(cluster)) == 2)
+        assert small.train("loss", gw.optim.Adam(), steps=1, workers=2).steps == 1
+        assert not call.done()
+
+
+def test_a_wait_for_a_job_outlasts_its_move(cluster, api):
+    table = node("w", "parameter", shape=[1_000_000], init={"kind": "ones"})  # it is large once it has Adam's state
+    session = api.session([table, *formulas(loss="sum(w^2)")], {"kind": "adam"}, id="moving")
+    assert session("POST", "/jobs?wait=100", kind="train", loss="loss", steps=2000)["result"]["steps"] == 2000
+    assert stored(cluster, "owner")["moving"].startswith("large/")
+    session("DELETE")
 
 
 def test_each_start_of_a_fit_has_its_own_outcome(client):
@@ -279,6 +329,16 @@ def test_a_replica_with_new_settings_replaces_the_hosts(cluster, client):
         on_another_host = Calls(http).at(second.id)
         assert on_another_host.refusal(429, "POST", "/jobs", kind="minimize", loss="loss")["code"] == "too_many_jobs"
     job.cancel()
+
+
+def test_a_session_whose_host_asks_for_more_than_is_free_still_answers(cluster, client):
+    session = client.session(COUNTER)
+    with psycopg.connect(cluster.database) as connection:
+        connection.execute("UPDATE sessions SET owner = %s WHERE id = %s", (f"large/{10**15}/0", session.id))
+    replace_replicas(cluster, max_nodes=3)
+    assert session.tensors()["w"] == 0
+    session.delete()
+    eventually(lambda: sum(map(len, ray_processes(cluster, "Host").values())) == 3)
 
 
 def test_a_host_that_holds_more_than_ray_set_aside_passes_its_largest_session_on(cluster, client):

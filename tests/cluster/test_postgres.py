@@ -41,6 +41,33 @@ def test_an_owner_that_has_been_replaced_cannot_write(database):
             PostgresStore(database)
 
 
+def test_a_sole_server_that_lost_its_lock_to_another_learns_that_it_is_replaced(database):
+    told = []
+    with closing(PostgresStore(database, on_replaced=lambda: told.append(True))) as old:
+        with psycopg.connect(database) as connection:
+            connection.execute("SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE locktype = 'advisory'")
+        with closing(PostgresStore(database)), pytest.raises(ReplacedError):
+            old.tend()
+    assert told == [True]
+
+
+def test_closing_waits_for_a_commit_and_refuses_later_ones(database):
+    store = PostgresStore(database, "host")
+    closer = threading.Thread(target=store.close)
+
+    def overtaken(transaction):
+        transaction.run("put_listing", [LISTING])
+        closer.start()
+        closer.join(0.5)
+
+    store.commit(overtaken)
+    closer.join()
+    with pytest.raises(StorageError, match="stopping"):
+        store.commit(overtaken)
+    with closing(PostgresStore(database, "host")) as successor:
+        assert successor.listings() == [LISTING]
+
+
 @pytest.mark.parametrize("is_made", [False, True])
 def test_a_commit_that_gets_no_answer_is_made_once(database, monkeypatch, is_made):
     writes, commit = [], psycopg.Connection.commit

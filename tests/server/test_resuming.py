@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from gradwire_server.protocol.problems import StorageError
+from gradwire_server.sessions.terms import UNCONDITIONAL
 from support.graphs import CLIMB, COUNTER, ENDLESS, formulas, node
 from support.server import eventually, serving
 
@@ -79,3 +81,20 @@ def test_reads_go_on_and_changes_are_refused_in_the_middle_of_an_endless_step():
         for _ in range(5):
             assert session("GET", "/tensors") == {"tensors": {"w": 0}, "version": version}
         assert session.refusal(409, "POST", "/step", loss="loss")["code"] == "job_running"
+
+
+def test_a_job_whose_session_fails_to_leave_is_still_listed_and_goes_on(tmp_path):
+    def fail(_):
+        raise OSError("the store is away")
+
+    with serving(tmp_path) as api:
+        session = api.session(COUNTER, CLIMB, id="staying")
+        job = session("POST", "/jobs", kind="train", loss="loss", steps=10**12)["id"]
+        keeper = api.service.tenants["default"]["staying"].keeper
+        keeper.residence.save = fail
+        with pytest.raises(StorageError), keeper.leaving(UNCONDITIONAL):
+            keeper.residence.commit(keeper.listing._replace(owner="another"))
+        del keeper.residence.save
+        assert (keeper.listing.job, keeper.listing.owner) == (job, None)
+        eventually(lambda: session("GET", f"/jobs/{job}")["progress"]["steps"])
+        assert session("DELETE", f"/jobs/{job}")["status"] == "cancelled"

@@ -22,12 +22,14 @@ if TYPE_CHECKING:
 _Call: TypeAlias = tuple[Context, Mapping[Slot, Array]]
 
 _WORTHWHILE_SECONDS = 0.25
+_PIECE_SECONDS = 1  # so that other work gets a core between two pieces
+_LEAST_POINTS = 128  # but fewer would not fill a core's vectors
 _SAMPLE = 32  # one point in this many is timed
 _handles: WeakKeyDictionary[Model, tuple[object, object]] = WeakKeyDictionary()
 
 
 def spread(model: Model, crew: Crew, query: Query, context: Context, extras: Mapping[Slot, Array]) -> Answer | None:
-    """None if it is quicker done here."""
+    """None if it is quicker done here, or must name the first node that is not finite at any point."""
     stacks = stacks_of(model.graph, context, extras)
 
     def part(start: int, stop: int) -> _Call:
@@ -35,13 +37,16 @@ def spread(model: Model, crew: Crew, query: Query, context: Context, extras: Map
         tangents = {slot: x[start:stop] for slot, x in stacks.items() if slot.source != "given"}
         return context._replace(inputs={**context.inputs, **inputs}), {**extras, **tangents}
 
-    if (points := max(map(len, stacks.values()))) < 2:
+    if (points := max(map(len, stacks.values()))) < 2 or context.check_finite:
         return None
     program = model.recent_program(query, *(sample := part(0, math.ceil(points / _SAMPLE))))
     if program.timing.least == math.inf:
         model.results_of(program, *sample)
-    if program.timing.least * min(points, _SAMPLE) < _WORTHWHILE_SECONDS or (count := min(crew.size, points)) < 2:
+    seconds = program.timing.least * min(points, _SAMPLE)
+    if seconds < _WORTHWHILE_SECONDS or (size := crew.size) < 2:
         return None
+    rounds = min(int(seconds / _PIECE_SECONDS), points // _LEAST_POINTS) // size
+    count = min(points, size * max(1, rounds))
     answers = list(crew.map(_answer, _sent(model, crew), query, [part(*cut) for cut in even_cuts(points, count)]))
     return defaultdict(
         dict,

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
+from sqlalchemy import func
 
-from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.core.errors import BusyError, GradwireError
 from gradwire_engine.model.snapshot import release
 from gradwire_engine.model.warm_up import warm_up
 from gradwire_engine.runtime.team import Team
@@ -20,9 +21,10 @@ from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.cluster.rounds import make_rounds
 from gradwire_server.cluster.tenant import SpreadTenant
 from gradwire_server.logs import logger
-from gradwire_server.protocol.problems import ReplacedError, UnknownSessionError, problem_for
+from gradwire_server.protocol.problems import UnknownSessionError, problem_for
 from gradwire_server.routes.call import Call
 from gradwire_server.routes.local import LocalDispatcher
+from gradwire_server.sessions.receipts import Repeated
 from gradwire_server.sessions.service import Service
 from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.settings import Settings
@@ -37,15 +39,7 @@ class Host:
         teach_ray_models()
         warm_up()
         self._name, self._settings, self._hosts = name, settings, Hosts(settings, ACTOR)
-        store = _patiently(lambda: PostgresStore(settings.database.get_secret_value(), name))
-        is_mine = sessions.c.owner == name
-        self._service = Service(
-            settings,
-            store,
-            is_mine | sessions.c.owner.is_(None) if name == REGISTRY else is_mine,
-            Team(settings.threads or _cores_of_this_node(), RayCrew()),
-            functools.partial(SpreadTenant, host=name, hosts=self._hosts),
-        )
+        self._service = _patiently(self._opened)
         self._dispatcher = LocalDispatcher(self._service)
         self._dispatcher.start()
         threading.Thread(target=self._make_rounds, name="gradwire-rounds", daemon=True).start()
@@ -66,31 +60,49 @@ class Host:
 
     async def adopt(self, tenant: str, session: str) -> None:
         """Before any call comes for it, so that its job goes on and its time to live runs."""
-        await self._outcome(tenant, None, lambda: self._owner_of(tenant, session))
+        await self._outcome(tenant, None, lambda: self._claim(tenant, session))
 
     async def retire(self) -> None:
         await asyncio.to_thread(self._end)
 
+    def _opened(self) -> Service:
+        settings, name = self._settings, self._name
+        # Once it is replaced, Ray has another of this name, or will start one.
+        store = PostgresStore(settings.database.get_secret_value(), name, on_replaced=lambda: os._exit(1))
+        is_mine = func.coalesce(sessions.c.owner, REGISTRY) == name
+        team = Team(settings.threads or _cores_of_this_node(), RayCrew())
+        try:
+            return Service(
+                settings, store, is_mine, team, functools.partial(SpreadTenant, host=name, hosts=self._hosts)
+            )
+        except BaseException:
+            store.close()
+            raise
+
     async def _outcome(self, tenant: str, session: str | None, answer: Callable[[], Awaitable[object]]) -> object:
         """The answer, a `Problem`, or `Moved`."""
         try:
-            if self._service.is_draining.is_set() or (tenant and tenant not in self._service.tenants):
+            if self._service.is_draining.is_set():
                 raise Interrupted  # its successor will answer
+            if tenant and tenant not in self._service.tenants:
+                raise BusyError(
+                    "a replica that lacks this tenant has replaced the hosts; give all replicas the same keys"
+                )
             try:
                 return await answer()
             except UnknownSessionError:
-                if session is None or (owner := await self._owner_of(tenant, session)) is None:
+                if session is None or (owner := await self._claim(tenant, session)) is None:
                     raise
                 return Moved(owner)
-        except ReplacedError:
-            os._exit(1)  # Ray has another of this name, or will start one
+        except Repeated as repeated:
+            return repeated.reply
         except Exception as error:
             return problem_for(error, host=self._name)
 
-    async def _owner_of(self, name: str, session: str) -> str | None:
+    async def _claim(self, name: str, session: str) -> str | None:
         tenant = self._service.tenants[name]
         assert isinstance(tenant, SpreadTenant)
-        return await asyncio.to_thread(tenant.owner_of, session)
+        return await asyncio.to_thread(tenant.claim, session)
 
     def _make_rounds(self) -> None:
         if make_rounds(self._name, self._hosts, self._service):
@@ -106,7 +118,7 @@ def session_of(call: Call) -> str | None:
     return call.path["id"] if "session" in call.endpoint.needs else None
 
 
-def _patiently(make: Callable[[], PostgresStore]) -> PostgresStore:
+def _patiently(make: Callable[[], Service]) -> Service:
     """An actor whose constructor fails is not started again."""
     while True:
         try:

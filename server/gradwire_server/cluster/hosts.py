@@ -1,13 +1,18 @@
 """The hosts, which are named actors: how they are found, started and called."""
 
+import math
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
+from gradwire_engine.core.caching import Cache
 from gradwire_engine.core.errors import BusyError
-from gradwire_server.cluster.placing import Placing, reserved_by
+from gradwire_server.cluster.placing import Placing
 from gradwire_server.cluster.waiting import waited
 from gradwire_server.protocol.problems import Problem
 from gradwire_server.sessions.tenant import Tenant
@@ -17,6 +22,9 @@ R = TypeVar("R")
 
 NAMESPACE = "gradwire"
 PATIENCE_SECONDS = 60
+IDLE_SECONDS = 10
+"""A host that is not permanent ends when it has not been needed for this long."""
+_TRUSTED_SECONDS = IDLE_SECONDS / 2
 
 
 class Moved(NamedTuple):
@@ -34,23 +42,27 @@ class Interrupted(BusyError):
 
 class Hosts:
     def __init__(self, settings: Settings, actor: Any) -> None:
-        self._settings, self._actor, self._handles = settings, actor, dict[str, Any]()
+        self._settings, self._actor = settings, actor
+        self._handles = Cache[str, tuple[Any, float]](4096)
+        """Each with the time until which it is trusted."""
         self.placing = Placing(settings, _free_memory)
 
     def __getitem__(self, host: str) -> Any:
-        """It is started if it is not there. Ray starts it again whenever it dies."""
-        if (handle := self._handles.get(host)) is None:
-            placement = {"num_cpus": 0, "memory": reserved_by(host), "scheduling_strategy": "SPREAD"}
-            life = {"lifetime": "detached", "max_restarts": -1, "max_concurrency": 100_000}
-            actor = self._actor.options(name=host, namespace=NAMESPACE, get_if_exists=True, **placement, **life)
-            self._handles[host] = handle = actor.remote(host, self._settings)
-        return handle
+        """It is started if it is not there."""
+        return self.running(host) or self._kept(host, self._started(host))
 
-    def is_known(self, host: str) -> bool:
-        return host in self._handles
+    def at_hand(self, host: str) -> Any:
+        """Its handle, if Ray need not be asked for that."""
+        handle, until = self._handles.get(host) or (None, 0)
+        return handle if time.monotonic() < until else None
+
+    def running(self, host: str) -> Any:
+        with suppress(ValueError):
+            return self.at_hand(host) or self._kept(host, ray.get_actor(host, NAMESPACE))
+        return None
 
     def forget(self, host: str) -> None:
-        self._handles.pop(host, None)
+        self._handles[host] = None, 0
 
     def visit(self, host: str, tenant: str, session: str, work: Callable[[Tenant], R]) -> R | Moved:
         """Run `work` where the session is. It blocks."""
@@ -62,6 +74,31 @@ class Hosts:
         if isinstance(answer, Problem):
             raise answer.error()
         return answer
+
+    def _started(self, host: str) -> Any:
+        # Ray starts a permanent one again when it dies. Another starts when it is wanted, with what is free by then.
+        restarts = -1 if self.placing.is_permanent(host) else 0
+        placement = {"num_cpus": 0, "memory": self.placing.reservation(host), "scheduling_strategy": "SPREAD"}
+        life = {"lifetime": "detached", "max_restarts": restarts, "max_concurrency": 100_000}
+        actor = self._actor.options(name=host, namespace=NAMESPACE, get_if_exists=True, **placement, **life)
+        return actor.remote(host, self._settings)
+
+    def _kept(self, host: str, handle: Any) -> Any:
+        if self.placing.is_permanent(host):
+            self._handles[host] = handle, math.inf
+        else:
+            self._handles[host] = handle, time.monotonic() + _TRUSTED_SECONDS
+            threading.Thread(target=_end_if_stranded, args=(handle,), name="gradwire-starting", daemon=True).start()
+        return handle
+
+
+def _end_if_stranded(handle: Any) -> None:
+    """If others took the memory that it asked for, Ray would let it wait for good."""
+    with suppress(RayError):
+        try:
+            ray.get(handle.settings.remote(), timeout=PATIENCE_SECONDS)
+        except GetTimeoutError:
+            ray.kill(handle)
 
 
 def _free_memory() -> float:

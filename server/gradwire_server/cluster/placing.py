@@ -20,7 +20,7 @@ def is_dedicated(host: str) -> bool:
 
 
 def reserved_by(host: str) -> int:
-    """The memory that Ray sets aside for it. A dedicated one says that in its name, so that anyone can start it."""
+    """The memory that it asks of Ray. A dedicated one says that in its name, so that anyone can start it."""
     return int(host.split("/")[1]) if is_dedicated(host) else SHARED_BYTES
 
 
@@ -29,6 +29,13 @@ class Placing:
         """`free_memory` gives the most that one node has."""
         self._large, self._free_memory = settings.large_session, free_memory
         self.shared = [f"shared/{number}" for number in range(settings.hosts)]
+
+    def is_permanent(self, host: str) -> bool:
+        return host == REGISTRY or host in self.shared
+
+    def reservation(self, host: str) -> int:
+        """For a host that starts now. One that has its session already makes do with what is free."""
+        return reserved_by(host) if self.is_permanent(host) else max(0, min(reserved_by(host), self._room()))
 
     def owner_for(self, tenant: str, session: str, size: int, owner: str | None = None, neighbours: int = 0) -> str:
         """`neighbours` is what the other sessions on its present `owner` hold in memory."""
@@ -44,6 +51,9 @@ class Placing:
         return self.shared[int.from_bytes(digest) % len(self.shared)]
 
     def _new_host(self, size: int) -> str | None:
-        """None if no node has room, since Ray would let the session wait for one that has."""
-        reserved = int(min(size * _USUAL_ROOM, self._free_memory() - _KEPT_FREE))
+        """None if no node has room."""
+        reserved = min(size * _USUAL_ROOM, self._room())
         return f"large/{reserved}/{secrets.token_hex(8)}" if reserved >= size * _LEAST_ROOM else None
+
+    def _room(self) -> int:
+        return int(self._free_memory()) - _KEPT_FREE

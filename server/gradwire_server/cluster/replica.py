@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import random
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,11 +26,13 @@ from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, Hosts, In
 from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import File
-from gradwire_server.protocol.messages import Encoding
-from gradwire_server.protocol.problems import CallerLeftError, Problem
+from gradwire_server.protocol.messages import Encoding, JobInfo
+from gradwire_server.protocol.problems import Problem
 from gradwire_server.routes.call import SMALL_BODY, Call
 from gradwire_server.routes.dispatch import Dispatcher
+from gradwire_server.routes.endpoints.jobs import read_job
 from gradwire_server.routes.local import FROM_SERVICE
+from gradwire_server.routes.offloading import UNWATCHED_SECONDS, caller_left
 from gradwire_server.settings import Settings
 from gradwire_server.store.postgres import PostgresStore
 
@@ -37,7 +40,7 @@ R = TypeVar("R")
 
 
 _PASSED_HEADERS = (b"idempotency-key", b"retry-age", b"if-match", b"host")
-_UNWATCHED_SECONDS, _PAUSE_SECONDS = 0.05, 0.25
+_PAUSE_SECONDS = 0.25
 
 
 class Replica(Dispatcher):
@@ -64,57 +67,66 @@ class Replica(Dispatcher):
         if FROM_SERVICE.keys().isdisjoint(call.endpoint.needs):
             return await super().answer(call, encode)
         query = call.options()
+        until = time.monotonic() + (wait := getattr(query, "wait", 0))
         sent = (
             _portable(call) if call.size <= SMALL_BODY else await self._offload(call, lambda: ray.put(_portable(call)))
         )
-        reply = await self._watched(call, asyncio.ensure_future(self._forwarded(call, sent)), getattr(query, "wait", 0))
+        reply = await self._watched(call, asyncio.ensure_future(self._forwarded(call, sent)), wait)
         if isinstance(reply, Problem):
             raise reply.error()
+        if (
+            isinstance(reply, JobInfo)
+            and reply.status == "running"
+            and (left := until - time.monotonic()) > _PAUSE_SECONDS
+        ):
+            await asyncio.sleep(_PAUSE_SECONDS)  # it was suspended, to go on at another host
+            following = call._replace(path={**call.path, "job": reply.id})
+            reply = await self._asked(following, read_job, wait=left - _PAUSE_SECONDS) or reply
         return await asyncio.to_thread(encode, reply, query)
 
     async def _watched(self, call: Call, reply: asyncio.Future[R], wait: float) -> R:
         watches: list[asyncio.Future[Any]] = [reply]
         try:
-            await asyncio.wait(watches, timeout=_UNWATCHED_SECONDS)
+            await asyncio.wait(watches, timeout=UNWATCHED_SECONDS)
             if not reply.done():
                 watches.append(asyncio.ensure_future(call.gone()))
                 seconds = wait + self.settings.max_call_seconds + PATIENCE_SECONDS
                 if not (await asyncio.wait(watches, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:
                     raise Interrupted
             if not reply.done():
-                raise CallerLeftError("the caller left, so the call was stopped")
+                raise caller_left()
             return reply.result()
         finally:
             for watch in watches:
                 watch.cancel()
 
     async def _forwarded(self, call: Call, sent: object) -> object:
-        """A call that is safe to repeat waits for a lost host to come back."""
+        """It waits for a lost host to come back."""
         key = (call.tenant, session[:200]) if (session := session_of(call)) else None
-        host = self._guesses.get(key, REGISTRY) if key else REGISTRY
-        host = random.choice(self._hosts.placing.shared) if "team" in call.endpoint.needs else host
-        is_safe = "terms" not in call.endpoint.needs or b"idempotency-key" in call.headers
-        deadline = math.inf
+        host, deadline = await self._first_to_ask(call, key), math.inf
         while True:
             reply = await self._asked_of(host, sent)
             if key and isinstance(reply, Moved):
                 host = self._guesses[key] = reply.host
             elif isinstance(reply, Problem) and reply.code == Interrupted.code:
-                if (
-                    key and host not in self._hosts.placing.shared
-                ):  # it may have ended for good, and to ask it would start it
-                    host = self._guesses[key] = REGISTRY
                 deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
-                if not is_safe or time.monotonic() > deadline:
+                if time.monotonic() > deadline:
                     return reply
                 await asyncio.sleep(_PAUSE_SECONDS)
+                host = await self._first_to_ask(call, key)
             else:
                 return reply
 
+    async def _first_to_ask(self, call: Call, key: tuple[str, str] | None) -> str:
+        if "team" in call.endpoint.needs:
+            return random.choice(self._hosts.placing.shared)
+        host = self._guesses.get(key, REGISTRY) if key else REGISTRY
+        # To ask one that has ended would start it, though its session may be elsewhere by now.
+        return host if self._hosts.at_hand(host) or await asyncio.to_thread(self._hosts.running, host) else REGISTRY
+
     async def _asked_of(self, host: str, sent: object) -> object:
-        if not self._hosts.is_known(host):
-            await asyncio.to_thread(self._hosts.__getitem__, host)
-        reference = self._hosts[host].answer.remote(sent)
+        handle = self._hosts.at_hand(host) or await asyncio.to_thread(self._hosts.__getitem__, host)
+        reference = handle.answer.remote(sent)
         try:
             return await reference
         except RayError as error:
@@ -159,6 +171,8 @@ def _portable(call: Call) -> Call:
     pickled = pickle.dumps(body, pickle.HIGHEST_PROTOCOL)  # here, where one that nests too deeply is refused
     headers = {name: call.headers[name] for name in _PASSED_HEADERS if name in call.headers}
     fingerprint = functools.partial(bytes, call.fingerprint() if b"idempotency-key" in headers else b"")
+    if "terms" in call.endpoint.needs:
+        headers.setdefault(b"idempotency-key", secrets.token_hex(16).encode())  # so that any call is safe to repeat
     return call._replace(
         headers=headers, body=functools.partial(pickle.loads, pickled), gone=asyncio.Future, fingerprint=fingerprint
     )

@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 
 from gradwire_engine.core.allowance import Allowance
-from gradwire_engine.core.errors import BusyError
-from gradwire_server.cluster.hosts import Hosts
+from gradwire_engine.core.errors import BusyError, GradwireError
+from gradwire_server.cluster.hosts import IDLE_SECONDS, Hosts
 from gradwire_server.cluster.placing import REGISTRY, is_dedicated
 from gradwire_server.cluster.tenant import SpreadTenant
 from gradwire_server.logs import logger
@@ -17,7 +17,7 @@ from gradwire_server.store.schema import sessions
 
 _ROUND_SECONDS = 1
 _LOADING_SECONDS = 120
-_ROUNDS_A_SURVEY = _IDLE_ROUNDS = 10
+_ROUNDS_A_SURVEY = 10
 
 
 def make_rounds(host: str, hosts: Hosts, service: Service) -> bool:
@@ -29,12 +29,12 @@ def make_rounds(host: str, hosts: Hosts, service: Service) -> bool:
         try:
             with Allowance(service.settings.limits):
                 _pass_on(host, hosts, service)
-                if host == REGISTRY and count % _ROUNDS_A_SURVEY == 0:
-                    _survey(hosts, service)
+                if count % _ROUNDS_A_SURVEY == 0:
+                    _survey(host, hosts, service)
         except Exception:
             logger.exception("a host's round met a fault")
         idle_rounds = 0 if any(_is_needed(session.keeper) for _, session in service.sessions()) else idle_rounds + 1
-        if host not in (REGISTRY, *hosts.placing.shared) and idle_rounds > _IDLE_ROUNDS:
+        if not hosts.placing.is_permanent(host) and idle_rounds * _ROUND_SECONDS > IDLE_SECONDS:
             return True
     return False
 
@@ -60,12 +60,19 @@ def _pass_on(host: str, hosts: Hosts, service: Service) -> None:
                 return  # by the next round, Ray has taken its memory off what is free
 
 
-def _survey(hosts: Hosts, service: Service) -> None:
-    """Start the hosts that have work of their own, as after all of Ray has been restarted."""
+def _survey(host: str, hosts: Hosts, service: Service) -> None:
+    """A job or a time to live must run though no call comes, and though a host or word of a move was lost."""
     assert service.store is not None
-    working = service.store.listings(sessions.c.job.is_not(None) | sessions.c.ttl.is_not(None))
-    for owner in {listing.owner for listing in working if listing.owner}:
-        hosts.forget(owner)
-        hosts[owner]
-    for tenant in service.tenants.values():
-        tenant.models.refresh()  # a session that expires takes its models along
+    is_working = sessions.c.job.is_not(None) | sessions.c.ttl.is_not(None), sessions.c.tenant.in_(service.tenants)
+    working = service.store.listings(*is_working, *([] if host == REGISTRY else [sessions.c.owner == host]))
+    if host == REGISTRY:
+        for owner in {listing.owner for listing in working if listing.owner}:
+            hosts.forget(owner)
+            hosts[owner]
+        for tenant in service.tenants.values():
+            tenant.models.refresh()  # a session that expires takes its models along
+    for listing in (listing for listing in working if listing.owner == host):
+        tenant = service.tenants[listing.tenant]
+        assert isinstance(tenant, SpreadTenant)
+        with suppress(GradwireError):  # a damaged one must not hold up the others
+            tenant.claim(listing.id)

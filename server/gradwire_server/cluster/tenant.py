@@ -1,7 +1,9 @@
 """One tenant's sessions as a host sees them: its own, and in the store the others'."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from gradwire_engine.model.model import Model
@@ -13,7 +15,7 @@ from gradwire_server.sessions.grounds import Grounds
 from gradwire_server.sessions.residence import Residence
 from gradwire_server.sessions.session import Session, summary_of_listing
 from gradwire_server.sessions.tenant import Tenant
-from gradwire_server.sessions.terms import Terms
+from gradwire_server.sessions.terms import UNCONDITIONAL, Terms
 from gradwire_server.store.schema import Listing, sessions
 
 R = TypeVar("R")
@@ -28,23 +30,23 @@ class SpreadTenant(Tenant):
         grounds.jobs_elsewhere = self._jobs_elsewhere
         super().__init__(grounds, stored)
 
-    def owner_of(self, session_id: str) -> str | None:
-        """The host to ask; None if there is no such session. If the store says that it is this host's, it now is."""
+    def claim(self, session_id: str) -> str | None:
+        """Gives the session's owner, if it exists. If that is this host, it takes the session up, with its job."""
         with self._lock:
-            if session_id in self._sessions:
-                return self._host
-            listing = self._stored(session_id)
-            if (owner := (listing and listing.owner) or REGISTRY) != self._host:
-                return owner
-            if listing is None:
-                return None
-            self._sessions[session_id] = session = self._session(Residence(self.grounds, listing, durable=True))
-        if listing.job:
-            session.keeper.load()
-        return owner
+            if (session := self._sessions.get(session_id)) is None:
+                listing = self._stored(session_id)
+                if (owner := (listing and listing.owner) or REGISTRY) != self._host:
+                    return owner
+                if listing is None:
+                    return None
+                self._sessions[session_id] = session = self._session(Residence(self.grounds, listing, durable=True))
+        if session.keeper.listing.job and not session.keeper.is_in_memory:
+            with suppress(UnknownSessionError):  # it has just left, as whoever asks for it will find
+                session.keeper.load()
+        return self._host
 
-    def hand_over(self, session: Session, owner: str) -> None:
-        with session.keeper.leaving(), self._lock:
+    def hand_over(self, session: Session, owner: str, terms: Terms = UNCONDITIONAL) -> None:
+        with session.keeper.leaving(terms), self._lock:
             session.keeper.residence.commit(session.keeper.listing._replace(owner=owner))
             del self._sessions[session.id]
         self._hosts[owner].adopt.remote(self.name, session.id)
@@ -58,7 +60,7 @@ class SpreadTenant(Tenant):
             try:
                 return work(self)
             except UnknownSessionError:
-                if self.owner_of(session_id) is None:  # else it has been passed on in between
+                if self.claim(session_id) is None:  # else it has been passed on in between
                     raise
 
     def _publishers(self) -> list[Listing]:
@@ -92,11 +94,10 @@ class SpreadTenant(Tenant):
 
     def _delete(self, terms: Terms, session_id: str) -> None:
         """The registry takes the session over, so that it goes in one transaction with the receipt."""
-        condition = terms.without_key()
         while True:
             if self._other_owner(session_id):
-                self.visit(session_id, lambda there: _give_up(there, session_id, condition))
-                self.owner_of(session_id)
+                terms = terms.moved_to(self.visit(session_id, functools.partial(_give_up, session_id, terms)))
+                self.claim(session_id)
             try:
                 return super()._delete(terms, session_id)
             except UnknownSessionError:
@@ -104,7 +105,7 @@ class SpreadTenant(Tenant):
                     raise
 
     def _other_owner(self, session_id: str) -> str | None:
-        return None if (owner := self.owner_of(session_id)) == self._host else owner
+        return None if (owner := self.claim(session_id)) == self._host else owner
 
     def _jobs_elsewhere(self) -> int:
         is_others = sessions.c.owner != self._host
@@ -116,9 +117,11 @@ class SpreadTenant(Tenant):
         return next(iter(self._store.listings(sessions.c.tenant == self.name, sessions.c.id == session_id)), None)
 
 
-def _give_up(tenant: Tenant, session_id: str, condition: Terms) -> None:
+def _give_up(session_id: str, terms: Terms, tenant: Tenant) -> int:
+    """Gives the version that it leaves, which ending its job may have raised."""
     assert isinstance(tenant, SpreadTenant)
-    condition.check((session := tenant[session_id]).keeper.version)
+    terms.check((session := tenant[session_id]).keeper.version)
     if job := session.keeper.stop_job(to_resume=False):
         job.join()
-    tenant.hand_over(session, REGISTRY)
+    tenant.hand_over(session, REGISTRY, UNCONDITIONAL if job else terms)
+    return session.keeper.version

@@ -7,6 +7,8 @@ from gradwire_engine.core.validation import Report
 from gradwire_server.logs import logger
 
 PROBLEM_JSON = "application/problem+json"
+OPEN_OUTCOMES = ("stopping", "interrupted", "replaced")
+"""The codes of refusals after which a change may or may not have been made."""
 
 
 class UnreadableError(GradwireError):
@@ -138,6 +140,7 @@ def problem_for(error: Exception, **about: object) -> Problem:
         case MemoryError():
             return Problem.of(LimitError("the server has too little memory for this"))
         case RecursionError():
+            logger.warning("the stack ran out", extra=about)
             return Problem.of(too_deep())
     logger.error("the server met a fault", exc_info=error, extra=about)
     return Problem.of(GradwireError("this is a fault in the server; its log has more", code="internal"))

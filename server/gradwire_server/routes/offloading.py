@@ -14,7 +14,11 @@ from gradwire_server.settings import Settings
 
 R = TypeVar("R")
 
-_UNWATCHED_SECONDS = 0.05  # most calls end sooner, and are spared a watch on their connection
+UNWATCHED_SECONDS = 0.05  # most calls end sooner, and are spared a watch on their connection
+
+
+def caller_left() -> CallerLeftError:
+    return CallerLeftError("the caller left, so the call was stopped")
 
 
 class Offload(Protocol):
@@ -48,12 +52,12 @@ class Threads:
             watches[0].add_done_callback(lambda _: allowance.stop())
 
         with self._admitted(tenant, session):
-            timers = loop.call_later(_UNWATCHED_SECONDS, watch), loop.call_later(self._seconds, allowance.stop)
+            timers = loop.call_later(UNWATCHED_SECONDS, watch), loop.call_later(self._seconds, allowance.stop)
             try:
                 return await loop.run_in_executor(self._pool, allowed)
             except Stopped:
                 if watches and watches[0].done():
-                    raise CallerLeftError("the caller left, so the call was stopped") from None
+                    raise caller_left() from None
                 detail = f"the call was stopped after {self._seconds:g} s, which is the limit"
                 raise LimitError(detail, code="too_slow") from None
             finally:

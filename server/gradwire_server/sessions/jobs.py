@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
-from gradwire_engine.core.allowance import Allowance, current_allowance
+from gradwire_engine.core.allowance import UNBOUNDED, Allowance, Limits
 from gradwire_engine.solvers.base import Bookmark, Solver
 from gradwire_engine.solvers.results import TrainResult
 from gradwire_server.logs import logger
@@ -35,10 +35,10 @@ class Employer(Protocol):
 class Job:
     """One that is never started stands for a job that has ended."""
 
-    def __init__(self, info: JobInfo) -> None:
+    def __init__(self, info: JobInfo, limits: Limits = UNBOUNDED) -> None:
         self.id, self._info = info.id, info
         self._run: tuple[Solver, Employer] | None = None
-        self._allowance = Allowance(current_allowance().limits)
+        self._allowance = Allowance(limits)
         self._is_suspended = False
         self._listeners: set[Callable[[], object]] = set()
         self._over = threading.Event()

@@ -140,7 +140,7 @@ class Keeper:
         self.stop_job(to_resume=False)  # one that began in between
 
     @contextmanager
-    def leaving(self) -> Iterator[None]:
+    def leaving(self, terms: Terms) -> Iterator[None]:
         """The session is another's if the block, which should save it, succeeds. Its job goes on when it is loaded."""
         if job := self.stop_job(to_resume=True):
             job.join()
@@ -148,12 +148,15 @@ class Keeper:
             self._check_open()
             if self._job not in (None, job):
                 raise BusyError("a job has just begun")
+            listed = self.listing.job
             try:
+                terms.check(self.version)
                 yield
                 self._is_closed = True
             finally:
                 self._grounds.jobs.discard(job.id if job else "")
                 self._job = self.residence.contents = None
+                self.residence.listing = self.listing._replace(job=listed)
 
     # What a job needs
 
@@ -194,7 +197,7 @@ class Keeper:
         return info
 
     def _run(self, info: JobInfo, solver: Solver) -> Job:
-        job = Job(info)
+        job = Job(info, self._grounds.settings.limits)
         job.start(solver, self)
         self._job = job
         if self._grounds.is_draining.is_set():

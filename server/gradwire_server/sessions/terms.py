@@ -24,8 +24,10 @@ class Terms:
         """What tells this request from any other."""
         return self._fingerprint()
 
-    def without_key(self) -> "Terms":
-        return Terms({name: value for name, value in self._headers.items() if name == b"if-match"}, bytes)
+    def moved_to(self, version: int) -> "Terms":
+        """For the rest of a change whose condition was met, and whose first part has left this version."""
+        condition = {b"if-match": b"%d" % version} if b"if-match" in self._headers else {}
+        return Terms({**self._headers, **condition}, self._fingerprint)
 
     @property
     def first_sent(self) -> float:

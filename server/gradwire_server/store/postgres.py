@@ -60,16 +60,17 @@ def _engine(url: str, application: str) -> Engine:
 
 
 class PostgresStore(Store):
-    def __init__(self, url: str, writer: str = SOLE) -> None:
+    def __init__(self, url: str, writer: str = SOLE, on_replaced: Callable[[], object] = lambda: None) -> None:
         self._title, self._life = f"gradwire/{writer}", secrets.token_hex(4)
         super().__init__(_engine(url, f"{self._title} {self._life}"), insert)
         self._name, self._epoch, self._size = writer, 0, 0
         self._writer: Connection | None = None
+        self._on_replaced, self._is_closed = on_replaced, False
         self._patient_until = 0.0  # a wrong address should fail at once
         try:
             self._persist(self._connected)
             self._epoch = self.read(self._take_over)
-            self.tend()
+            self._measure()
         except BaseException:
             self.close()
             raise
@@ -84,13 +85,25 @@ class PostgresStore(Store):
         return self._size
 
     def tend(self) -> None:
-        self._size = int(
-            self.read(lambda connection: connection.scalar(select(func.pg_total_relation_size(pieces.name))))
-        )
+        self.commit(lambda _: None)  # so that a writer which has been replaced learns it, though no one calls
+        self._measure()
 
     def close(self) -> None:
-        self._disconnect()
+        with self._lock:
+            self._is_closed = True
+            self._disconnect()
         self.engine.dispose()
+
+    def _measure(self) -> None:
+        query = select(func.pg_total_relation_size(pieces.name))
+        self._size = int(self.read(lambda connection: connection.execute(query).scalar_one()))
+
+    def _replaced(self) -> ReplacedError:
+        self._disconnect()
+        self._on_replaced()
+        return ReplacedError(
+            "another server has taken over the store; a repeat there with the same Idempotency-Key is safe"
+        )
 
     def _take_over(self, connection: Connection) -> int:
         # A predecessor that stalled in the middle of a statement would keep its locks for good.
@@ -104,14 +117,23 @@ class PostgresStore(Store):
         return int(connection.execute(claim.returning(owners.c.epoch)).scalar_one())
 
     def _connected(self) -> Any:
+        if self._is_closed:
+            raise StorageError("the server is stopping, so nothing was changed", code="stopping").after(1)
         if self._writer is None:
             self._writer = writer = self.engine.connect()
             lock = func.pg_try_advisory_lock if self._name == SOLE else func.pg_try_advisory_lock_shared
             try:
                 if not writer.scalar(select(lock(_IN_USE))):
-                    if self._epoch:  # by its own lost connection, perhaps; the epoch keeps out anyone else
-                        raise self.engine.dialect.loaded_dbapi.OperationalError("the database's lock is held")
-                    raise StorageError("another server is using the database")
+                    if not self._epoch:
+                        raise StorageError(
+                            "another server is using the database, as a cluster does until Ray is stopped"
+                        )
+                    if (
+                        writer.execute(select(owners.c.epoch).where(owners.c.name == self._name)).scalar_one()
+                        > self._epoch + 1
+                    ):
+                        raise self._replaced()
+                    raise self.engine.dialect.loaded_dbapi.OperationalError("its own lost connection holds the lock")
                 writer.commit()
             except BaseException:
                 self._disconnect()
@@ -134,8 +156,7 @@ class PostgresStore(Store):
             self._disconnect()
             raise
         if not cursor.rowcount:
-            self._disconnect()
-            raise ReplacedError("another server has taken over the store, so nothing was changed")
+            raise self._replaced()
         return cursor
 
     def _commit(self, size: int) -> None:
@@ -145,9 +166,7 @@ class PostgresStore(Store):
             if (epoch := self._settled_epoch()) == self._epoch:
                 raise
             if epoch != self._epoch + 1:
-                raise ReplacedError(
-                    "another server has taken over the store; ask it whether the change was made"
-                ) from None
+                raise self._replaced() from None
         self._epoch += 1
 
     def _settled_epoch(self) -> int:
@@ -171,7 +190,8 @@ class PostgresStore(Store):
 
     def _persist(self, attempt: Callable[[], R]) -> R:
         result = super()._persist(attempt)
-        self._patient_until = math.inf
+        if self._writer:  # else reads that succeed would keep a writer waiting for good
+            self._patient_until = math.inf
         return result
 
     def _recover(self, error: BaseException) -> None:
@@ -183,7 +203,6 @@ class PostgresStore(Store):
         self._patient_until = min(self._patient_until, time.monotonic() + _PATIENCE_SECONDS)
         if time.monotonic() > self._patient_until:
             reason = str(error).splitlines()[0]
-            raise StorageError(f"the server cannot connect to its database: {reason}", code="no_database").after(
-                1
-            ) from None
+            away = StorageError(f"the server cannot connect to its database: {reason}", code="no_database")
+            raise away.after(1) from None
         time.sleep(_PAUSE_SECONDS)

@@ -63,11 +63,10 @@ class Curve:
         """Of each column of groups."""
         data = frame_table(data, wanted) if is_frame(data) else data
         self.columns = self._read(data, self.headers, start)
-        numbers = {token.text for token in Formula(f"{self.response} {self.model}").tokens if token.kind == "number"}
-        lookalikes = numbers.intersection(data.headers if isinstance(data, Table) else data) - set(wanted)
-        self._warnings = [
-            f"{number} was read as a number, not as the column; {_BACKTICKS}" for number in sorted(lookalikes)
-        ]
+        unused = {*(data.headers if isinstance(data, Table) else data)} - {*wanted}
+        self._lookalikes = (
+            [] if "`" in formula else sorted(unused & {*_numbers_in(self.response), *_numbers_in(self.model)})
+        )
         if sigma is not None:
             self._take_sigma(self.columns[SIGMA] if isinstance(sigma, str) else np.asarray(outgoing(SIGMA, sigma)))
         self.start = {name: self._for_each_group(name, value) for name, value in start.items()}
@@ -105,7 +104,10 @@ class Curve:
             fit,
             parameters=Arrays({name: fit.parameters.get(name, x) for name, x in self.start.items()}),
             standard_errors=Arrays({name: fit.standard_errors.get(name, 0.0 * x) for name, x in self.start.items()}),
-            warnings=[*fit.warnings, *self._warnings],
+            warnings=[
+                *fit.warnings,
+                *(f"{n} was read as a number, not as the column; {_BACKTICKS}" for n in self._lookalikes),
+            ],
             groups={name: self.labels[column] for name, column in self._groups.items()},
         )
 
@@ -171,6 +173,10 @@ class Curve:
 
 def _names_in(side: str) -> list[str]:
     return list(dict.fromkeys(name.removesuffix(".T") for name in Formula(side).references()))
+
+
+def _numbers_in(side: str) -> list[str]:
+    return [token.text for token in Formula(side).tokens if token.kind == "number"]
 
 
 def _groups_in(model: str, parameters: Mapping[str, object], columns: Mapping[str, str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from gradwire_engine.core.errors import BusyError
 from gradwire_server.protocol.problems import ReplacedError, StorageError
 from gradwire_server.store.postgres import PostgresStore
 from gradwire_server.store.schema import Listing
@@ -47,8 +48,10 @@ def test_a_sole_server_that_lost_its_lock_to_another_learns_that_it_is_replaced(
         with psycopg.connect(database) as connection:
             connection.execute("SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE locktype = 'advisory'")
         with closing(PostgresStore(database)), pytest.raises(ReplacedError):
+            old.commit(lambda _: None)
+        with pytest.raises(ReplacedError):
             old.tend()
-    assert told == [True]
+    assert told == [True, True]
 
 
 def test_closing_waits_for_a_commit_and_refuses_later_ones(database):
@@ -62,7 +65,7 @@ def test_closing_waits_for_a_commit_and_refuses_later_ones(database):
 
     store.commit(overtaken)
     closer.join()
-    with pytest.raises(StorageError, match="stopping"):
+    with pytest.raises(BusyError, match="stopping"):
         store.commit(overtaken)
     with closing(PostgresStore(database, "host")) as successor:
         assert successor.listings() == [LISTING]

@@ -45,10 +45,7 @@ class Crew:
 
     def sent(self, lasting):
         self.sendings += 1
-        if isinstance(lasting, Model):
-            lasting = lasting.forked()
-            lasting.team = None
-        return lasting
+        return lasting.forked() if isinstance(lasting, Model) else lasting
 
     def map(self, work, sent, common, pieces):
         self.pieces += len(pieces)

@@ -106,12 +106,18 @@ def test_options_settle_what_is_in_doubt():
     assert filled("dose\n0,5\n1,5\n") == {"dose": [0.5, 1.5]}
 
 
-def test_a_header_may_be_a_number_or_begin_with_one():
+@pytest.mark.parametrize("above", ["", "Plate 1\n", "Plate,4\n", "Reader,Spark,Year,2024\n\n"])
+def test_a_header_may_be_a_number_or_begin_with_one(above):
     spectrum = {"column": ["450nm", "2020"], "shape": ["n", 2]}
-    assert filled("Plate 1\n450 NM,2020\n1,2\n2020,4\n", x=spectrum) == {"x": [[1, 2], [2020, 4]]}
-    for above in ("time,450 nm", ",450 nm"):
-        with pytest.raises(GradwireError, match="did you mean '450 nm'"):
-            filled(f"{above}\n1,449\n2,450\n3,451\n", x={"column": "450"})
+    assert filled(f"{above}450 NM,2020\n1,2\n2020,4\n", x=spectrum) == {"x": [[1, 2], [2020, 4]]}
+
+
+@pytest.mark.parametrize(
+    "text", ["t,450 nm\n1,449\n2,450\n", ",450 nm\n1,449\n2,450,x\n", "t;450 nm\n1;449\n2;1,450\n"]
+)
+def test_a_number_among_the_data_is_no_header(text):
+    with pytest.raises(GradwireError, match="did you mean '450 nm'"):
+        filled(text + "3,451\n", x={"column": "450"})
 
 
 def test_each_input_gets_its_own_column_and_type():

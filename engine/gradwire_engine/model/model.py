@@ -61,6 +61,10 @@ class Model(State):
         copy.descent = self.descent.forked()
         return copy
 
+    def bare(self) -> "Model":
+        """To send to a crew at once: the same graph and arrays, without what only an optimizer needs."""
+        return Model(self.graph, self.seed, tensors=dict(self.tensors))
+
     def context(
         self,
         inputs: Mapping[str, object],

@@ -65,19 +65,13 @@ def nodes_of(part: Sequence[Declaration]) -> list[Any]:
     return with_values([declaration.fields for declaration in part], lambda _: True)
 
 
-def values_of(model: Model) -> dict[str, Array]:
-    """Those of its arrays that computing needs."""
+def arrays_of(model: Model) -> dict[str, Array]:
+    """The model's own, which later steps write unless they are frozen."""
     arrays = dict(model.tensors)
     for name, value in model.graph.values.items():
         # A parameter's is apart from the start, so that a table's first step need not save it.
         if value is not arrays[name] or isinstance(model.graph[name].node.op, Parameter):
             arrays[_DECLARED + name] = value
-    return arrays
-
-
-def arrays_of(model: Model) -> dict[str, Array]:
-    """The model's own, which later steps write unless they are frozen."""
-    arrays = values_of(model)
     for slot, array in model.descent.state.items():
         arrays[slot.array_name] = array
     for name, gradient in model.descent.accumulated.items():

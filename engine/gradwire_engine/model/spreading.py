@@ -61,7 +61,7 @@ def _sent(model: Model, crew: Crew) -> object:
     """Once, for all calls until it changes."""
     stamp, handle = _handles.get(model, (None, None))
     if stamp != model.stamp:
-        _handles[model] = model.stamp, (handle := crew.sent(model))
+        _handles[model] = model.stamp, (handle := crew.sent(model.bare()))
     return handle
 
 

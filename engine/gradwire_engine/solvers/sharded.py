@@ -73,7 +73,7 @@ class ShardedTraining(Training):
 
     def _totals(self, rows: Array) -> dict[ResultKey, Array]:
         model, settings, (seed, first) = self._model, self._settings, self._context.key
-        self._sent = self._sent or self._crew.sent((model, self._context, settings.over))
+        self._sent = self._sent or self._crew.sent((model.bare(), self._context, settings.over))
         count = min(settings.workers or 1, len(rows))
         shards = [Shard(*ends, len(rows)) for ends in even_cuts(len(rows), count)]
         queries = [Share(settings.loss, self._moved, tuple(settings.metrics), None, shard=shard) for shard in shards]

@@ -22,12 +22,12 @@ _fetched, _apart = Cache[str, object](2), ThreadPoolExecutor(1, "gradwire-piece"
 
 
 def teach_ray_models() -> None:
-    """A model travels as its snapshot, less what only an optimizer needs."""
+    """A model travels as its snapshot."""
     ray.util.register_serializer(Model, serializer=_taken_apart, deserializer=_put_together)
 
 
 def _taken_apart(model: Model) -> tuple[Any, ...]:
-    return snapshot.head_of(model), [*map(snapshot.nodes_of, model.graph.parts)], snapshot.values_of(model)
+    return snapshot.head_of(model), [*map(snapshot.nodes_of, model.graph.parts)], snapshot.arrays_of(model)
 
 
 def _put_together(parts: tuple[Any, ...]) -> Model:
@@ -48,11 +48,11 @@ class RayCrew:
         self, work: Callable[[Any, Any, Any], R], sent: object, common: object, pieces: Sequence[object]
     ) -> Iterator[R]:
         limits, shared, under_way = current_allowance().limits, ray.put(common), deque[Any]()
-        most = _PIECES_A_CORE * (self.size if len(pieces) > _PIECES_A_CORE else 1)
+        most = _PIECES_A_CORE * max(1, self.size)
         try:
             for piece in pieces:
                 under_way.append(_TASK.remote(work, limits, sent, shared, piece))
-                if len(under_way) > most:
+                if len(under_way) >= most:
                     yield _result(under_way.popleft())
             while under_way:
                 yield _result(under_way.popleft())

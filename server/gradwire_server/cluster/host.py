@@ -19,7 +19,7 @@ from gradwire_server.cluster.crew import RayCrew, teach_ray_models
 from gradwire_server.cluster.hosts import Hosts, Interrupted, Moved
 from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.cluster.rounds import make_rounds
-from gradwire_server.cluster.tenant import SpreadTenant
+from gradwire_server.cluster.tenant import SpreadTenant, spread
 from gradwire_server.logs import logger
 from gradwire_server.protocol.problems import UnknownSessionError, problem_for
 from gradwire_server.routes.call import Call
@@ -52,15 +52,14 @@ class Host:
 
     async def visit(self, tenant: str, session: str, work: Callable[[Tenant], object]) -> object:
         def visited() -> object:
-            return work(self._service.tenants[tenant])
+            return work(self._tenant(tenant))
 
         return await self._outcome(
             tenant, session, lambda: self._dispatcher.threads.run(visited, tenant, session, asyncio.Future)
         )
 
     async def adopt(self, tenant: str, session: str) -> None:
-        """Before any call comes for it, so that its job goes on and its time to live runs."""
-        await self._outcome(tenant, None, lambda: self._claim(tenant, session))
+        await self._outcome(tenant, None, lambda: asyncio.to_thread(self._tenant(tenant).adopt, session))
 
     async def retire(self) -> None:
         await asyncio.to_thread(self._end)
@@ -71,38 +70,36 @@ class Host:
         store = PostgresStore(settings.database.get_secret_value(), name, on_replaced=lambda: os._exit(1))
         is_mine = func.coalesce(sessions.c.owner, REGISTRY) == name
         team = Team(settings.threads or _cores_of_this_node(), RayCrew())
+        tenant_type = functools.partial(SpreadTenant, host=name, hosts=self._hosts)
         try:
-            return Service(
-                settings, store, is_mine, team, functools.partial(SpreadTenant, host=name, hosts=self._hosts)
-            )
+            return Service(settings, store, is_mine, team, tenant_type)
         except BaseException:
             store.close()
             raise
 
+    def _tenant(self, name: str) -> SpreadTenant:
+        return spread(self._service.tenants[name])
+
     async def _outcome(self, tenant: str, session: str | None, answer: Callable[[], Awaitable[object]]) -> object:
         """The answer, a `Problem`, or `Moved`."""
         try:
-            if self._service.is_draining.is_set():
-                raise Interrupted  # its successor will answer
-            if tenant and tenant not in self._service.tenants:
-                raise BusyError(
-                    "a replica that lacks this tenant has replaced the hosts; give all replicas the same keys"
-                )
+            self._check_serving(tenant)
             try:
                 return await answer()
             except UnknownSessionError:
-                if session is None or (owner := await self._claim(tenant, session)) is None:
-                    raise
-                return Moved(owner)
+                if session and (owner := await asyncio.to_thread(self._tenant(tenant).claim, session)):
+                    return Moved(owner)
+                raise
         except Repeated as repeated:
             return repeated.reply
         except Exception as error:
             return problem_for(error, host=self._name)
 
-    async def _claim(self, name: str, session: str) -> str | None:
-        tenant = self._service.tenants[name]
-        assert isinstance(tenant, SpreadTenant)
-        return await asyncio.to_thread(tenant.claim, session)
+    def _check_serving(self, tenant: str) -> None:
+        if self._service.is_draining.is_set():
+            raise Interrupted  # its successor will answer
+        if tenant and tenant not in self._service.tenants:
+            raise BusyError("a replica that lacks this tenant has replaced the hosts; give all replicas the same keys")
 
     def _make_rounds(self) -> None:
         if make_rounds(self._name, self._hosts, self._service):

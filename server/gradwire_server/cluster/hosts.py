@@ -21,7 +21,8 @@ from gradwire_server.settings import Settings
 R = TypeVar("R")
 
 NAMESPACE = "gradwire"
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS, PAUSE_SECONDS = 60, 0.25
+"""How long a host that does not answer is asked again, and how soon."""
 IDLE_SECONDS = 10
 """A host that is not permanent ends when it has not been needed for this long."""
 _TRUSTED_SECONDS = IDLE_SECONDS / 2
@@ -62,7 +63,7 @@ class Hosts:
         return None
 
     def forget(self, host: str) -> None:
-        self._handles[host] = None, 0
+        self._handles[host] = self._last(host), 0
 
     def visit(self, host: str, tenant: str, session: str, work: Callable[[Tenant], R]) -> R | Moved:
         """Run `work` where the session is. It blocks."""
@@ -83,12 +84,14 @@ class Hosts:
         actor = self._actor.options(name=host, namespace=NAMESPACE, get_if_exists=True, **placement, **life)
         return actor.remote(host, self._settings)
 
+    def _last(self, host: str) -> Any:
+        return (self._handles.get(host) or (None, 0))[0]
+
     def _kept(self, host: str, handle: Any) -> Any:
-        if self.placing.is_permanent(host):
-            self._handles[host] = handle, math.inf
-        else:
-            self._handles[host] = handle, time.monotonic() + _TRUSTED_SECONDS
+        is_permanent = self.placing.is_permanent(host)
+        if not is_permanent and handle != self._last(host):
             threading.Thread(target=_end_if_stranded, args=(handle,), name="gradwire-starting", daemon=True).start()
+        self._handles[host] = handle, math.inf if is_permanent else time.monotonic() + _TRUSTED_SECONDS
         return handle
 
 

@@ -12,6 +12,7 @@ SHARED_BYTES = 512 << 20
 
 _WORTH_A_PROCESS = 64 << 20
 _LEAST_ROOM, _USUAL_ROOM = 2, 4  # for an optimizer, gradients and plans, as multiples of what a session holds
+_LEAST_BYTES = 1 << 20  # with none, it could land on a node that offers none, such as the head
 _KEPT_FREE = 2 * SHARED_BYTES  # so that a lost node's shared hosts have somewhere to go
 
 
@@ -35,7 +36,7 @@ class Placing:
 
     def reservation(self, host: str) -> int:
         """For a host that starts now. One that has its session already makes do with what is free."""
-        return reserved_by(host) if self.is_permanent(host) else max(0, min(reserved_by(host), self._room()))
+        return reserved_by(host) if self.is_permanent(host) else max(_LEAST_BYTES, min(reserved_by(host), self._room()))
 
     def owner_for(self, tenant: str, session: str, size: int, owner: str | None = None, neighbours: int = 0) -> str:
         """`neighbours` is what the other sessions on its present `owner` hold in memory."""

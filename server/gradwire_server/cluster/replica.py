@@ -2,62 +2,45 @@
 
 import asyncio
 import functools
-import logging
 import math
-import os
 import pickle
 import random
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import ray
 from cachetools import LRUCache
-from pydantic import SecretStr
 from ray.exceptions import RayError
 
-from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.model.snapshot import release
-from gradwire_server.cluster.host import ACTOR, session_of
-from gradwire_server.cluster.hosts import NAMESPACE, PATIENCE_SECONDS, Hosts, Interrupted, Moved
+from gradwire_server.cluster.host import session_of
+from gradwire_server.cluster.hosts import PATIENCE_SECONDS, PAUSE_SECONDS, Interrupted, Moved
+from gradwire_server.cluster.joining import join
 from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import File
 from gradwire_server.protocol.messages import Encoding, JobInfo
-from gradwire_server.protocol.problems import Problem
+from gradwire_server.protocol.problems import OPEN_OUTCOMES, Problem
 from gradwire_server.routes.call import SMALL_BODY, Call
 from gradwire_server.routes.dispatch import Dispatcher
 from gradwire_server.routes.endpoints.jobs import read_job
 from gradwire_server.routes.local import FROM_SERVICE
 from gradwire_server.routes.offloading import UNWATCHED_SECONDS, caller_left
+from gradwire_server.routes.table import endpoint_of
 from gradwire_server.settings import Settings
-from gradwire_server.store.postgres import PostgresStore
 
 R = TypeVar("R")
 
 
 _PASSED_HEADERS = (b"idempotency-key", b"retry-age", b"if-match", b"host")
-_PAUSE_SECONDS = 0.25
 
 
 class Replica(Dispatcher):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        PostgresStore.check(settings.database.get_secret_value())
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        try:
-            ray.init(settings.ray, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.WARNING)
-        except (ConnectionError, RayError, RuntimeError, ValueError) as error:
-            raise GradwireError(
-                f"cannot join Ray at {settings.ray}; is this machine one of its nodes? Ray says: {error}"
-            ) from None
-        self._for_hosts = _for_hosts(settings)
-        self._hosts, self._guesses = Hosts(self._for_hosts, ACTOR), LRUCache[tuple[str, str], str](100_000)
-        while not self._are_hosts_current():
-            self._retire_outdated_hosts()
+        self._hosts, self._guesses = join(settings), LRUCache[tuple[str, str], str](100_000)
 
     def close(self) -> None:
         super().close()
@@ -68,21 +51,24 @@ class Replica(Dispatcher):
             return await super().answer(call, encode)
         query = call.options()
         until = time.monotonic() + (wait := getattr(query, "wait", 0))
-        sent = (
-            _portable(call) if call.size <= SMALL_BODY else await self._offload(call, lambda: ray.put(_portable(call)))
-        )
+        reply = await self._remote(call, wait)
+        # A job that is suspended, to go on at another host, ends a wait for it early.
+        while isinstance(reply, JobInfo) and reply.status == "running" and not self._is_draining:
+            if (wait := until - time.monotonic() - PAUSE_SECONDS) <= 0:
+                break
+            await asyncio.sleep(PAUSE_SECONDS)
+            path = {**call.path, "job": reply.id}
+            call = call._replace(endpoint=endpoint_of(read_job), path=path, query={"wait": str(wait)})
+            reply = await self._remote(call, wait)
+        return await asyncio.to_thread(encode, reply, query)
+
+    async def _remote(self, call: Call, wait: float) -> object:
+        is_small = call.size <= SMALL_BODY
+        sent = _portable(call) if is_small else await self._offload(call, lambda: ray.put(_portable(call)))
         reply = await self._watched(call, asyncio.ensure_future(self._forwarded(call, sent)), wait)
         if isinstance(reply, Problem):
             raise reply.error()
-        if (
-            isinstance(reply, JobInfo)
-            and reply.status == "running"
-            and (left := until - time.monotonic()) > _PAUSE_SECONDS
-        ):
-            await asyncio.sleep(_PAUSE_SECONDS)  # it was suspended, to go on at another host
-            following = call._replace(path={**call.path, "job": reply.id})
-            reply = await self._asked(following, read_job, wait=left - _PAUSE_SECONDS) or reply
-        return await asyncio.to_thread(encode, reply, query)
+        return reply
 
     async def _watched(self, call: Call, reply: asyncio.Future[R], wait: float) -> R:
         watches: list[asyncio.Future[Any]] = [reply]
@@ -105,14 +91,15 @@ class Replica(Dispatcher):
         key = (call.tenant, session[:200]) if (session := session_of(call)) else None
         host, deadline = await self._first_to_ask(call, key), math.inf
         while True:
-            reply = await self._asked_of(host, sent)
+            asked, reply = time.monotonic(), await self._asked_of(host, sent)
             if key and isinstance(reply, Moved):
                 host = self._guesses[key] = reply.host
-            elif isinstance(reply, Problem) and reply.code == Interrupted.code:
-                deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
+            elif isinstance(reply, Problem) and reply.code in OPEN_OUTCOMES:
+                if deadline == math.inf or time.monotonic() - asked > PATIENCE_SECONDS:  # a new loss
+                    deadline = time.monotonic() + PATIENCE_SECONDS
                 if time.monotonic() > deadline:
                     return reply
-                await asyncio.sleep(_PAUSE_SECONDS)
+                await asyncio.sleep(PAUSE_SECONDS)
                 host = await self._first_to_ask(call, key)
             else:
                 return reply
@@ -136,32 +123,6 @@ class Replica(Dispatcher):
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise
-
-    def _are_hosts_current(self) -> bool:
-        """It waits until they are ready."""
-        for host in (names := [REGISTRY, *self._hosts.placing.shared]):
-            self._hosts.forget(host)
-        with suppress(RayError):
-            asked = [self._hosts[host].settings.options(max_task_retries=-1).remote() for host in names]
-            return all(found == (release(), self._for_hosts) for found in ray.get(asked))
-        time.sleep(_PAUSE_SECONDS)
-        return False
-
-    def _retire_outdated_hosts(self) -> None:
-        """Hosts outlive replicas, so after an upgrade or a change of settings they must be told to make way."""
-        for name in ray.util.list_named_actors():
-            with suppress(RayError, ValueError):  # it is gone, or not there yet
-                actor = ray.get_actor(name)
-                if ray.get(actor.settings.remote(), timeout=PATIENCE_SECONDS) != (release(), self._for_hosts):
-                    ray.get(actor.retire.remote())
-
-
-def _for_hosts(settings: Settings) -> Settings:
-    """Hosts need the tenants' names but not their keys, nor what is each replica's own."""
-    names = sorted(set(settings.tenants_by_key.values()))
-    own = {field: Settings.model_fields[field].default for field in ("host", "port", "ray", "data", "linger")}
-    fields = dict(settings) | own | {"api_keys": SecretStr(",".join(f"{name}:{k}" for k, name in enumerate(names)))}
-    return Settings.model_construct(set(), **fields)
 
 
 def _portable(call: Call) -> Call:

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import TypeVar
 
 from gradwire_engine.model.model import Model
@@ -31,19 +30,22 @@ class SpreadTenant(Tenant):
         super().__init__(grounds, stored)
 
     def claim(self, session_id: str) -> str | None:
-        """Gives the session's owner, if it exists. If that is this host, it takes the session up, with its job."""
+        """Gives the session's owner, if it exists. If the store says that it is this host's, it now is."""
         with self._lock:
-            if (session := self._sessions.get(session_id)) is None:
+            if session_id not in self._sessions:
                 listing = self._stored(session_id)
                 if (owner := (listing and listing.owner) or REGISTRY) != self._host:
                     return owner
                 if listing is None:
                     return None
-                self._sessions[session_id] = session = self._session(Residence(self.grounds, listing, durable=True))
-        if session.keeper.listing.job and not session.keeper.is_in_memory:
-            with suppress(UnknownSessionError):  # it has just left, as whoever asks for it will find
-                session.keeper.load()
+                self._sessions[session_id] = self._session(Residence(self.grounds, listing, durable=True))
         return self._host
+
+    def adopt(self, session_id: str) -> None:
+        """So that its job goes on and its time to live runs, though no call comes."""
+        self.claim(session_id)
+        if (session := self._sessions.get(session_id)) and session.keeper.listing.job:
+            session.keeper.load()
 
     def hand_over(self, session: Session, owner: str, terms: Terms = UNCONDITIONAL) -> None:
         with session.keeper.leaving(terms), self._lock:
@@ -117,11 +119,16 @@ class SpreadTenant(Tenant):
         return next(iter(self._store.listings(sessions.c.tenant == self.name, sessions.c.id == session_id)), None)
 
 
+def spread(tenant: Tenant) -> SpreadTenant:
+    """All of a host's are."""
+    assert isinstance(tenant, SpreadTenant)
+    return tenant
+
+
 def _give_up(session_id: str, terms: Terms, tenant: Tenant) -> int:
     """Gives the version that it leaves, which ending its job may have raised."""
-    assert isinstance(tenant, SpreadTenant)
     terms.check((session := tenant[session_id]).keeper.version)
     if job := session.keeper.stop_job(to_resume=False):
         job.join()
-    tenant.hand_over(session, REGISTRY, UNCONDITIONAL if job else terms)
+    spread(tenant).hand_over(session, REGISTRY, UNCONDITIONAL if job else terms)
     return session.keeper.version

@@ -19,7 +19,7 @@ from gradwire_server.protocol.problems import UnreadableError
 
 _SEPARATORS = ",;\t| "  # in the order in which they win a tie
 _MOST_ROWS_ABOVE = 100
-_IS_NUMBER = re.compile(r"[-+.,\d\s]*").fullmatch
+_IS_NUMERIC = re.compile(r"[-+.,;|\d\s]*").fullmatch
 _NO_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")  # slow, or give no real text
 
 
@@ -72,17 +72,16 @@ def _header(text: str, names: Sequence[str]) -> _Header:
     found, seen = [], list[str]()
     top = "".join(itertools.islice(io.StringIO(text, newline=""), 10 * _MOST_ROWS_ABOVE))
     for separator in _SEPARATORS:
-        widest = 0
+        is_under_data = False
         with suppress(csv.Error):
             for number, row in enumerate(itertools.islice(_reader(top, separator), _MOST_ROWS_ABOVE + 1)):
                 current_allowance().check()
-                cells = {place: cell for place, cell in enumerate(row, 1) if cell.strip()}
-                width = max(cells, default=0)
-                # A number is data, unless no row above is wide enough to be its header.
-                if words := [cell for cell in cells.values() if width > widest or not _IS_NUMBER(cell)]:
-                    found.append(_Header(len(places_of(names, words)), len(row), separator, number))
+                cells = [cell for cell in row if cell.strip()]
+                words = [cell for cell in cells if not _IS_NUMERIC(cell)]
+                if possible := words if is_under_data else cells:  # a header may be a number, such as 450
+                    found.append(_Header(len(places_of(names, possible)), len(row), separator, number))
                     seen = words if len(words) > len(seen) and separator != " " else seen
-                widest = max(widest, width)
+                is_under_data = 2 * len(words) < len(cells) if cells else is_under_data
     # A title may repeat the header's words, so spaces are separators only if nothing else names as much.
     best = max(found, key=lambda header: (header.named, header.separator != " ", header.width), default=None)
     if best is None or not best.named:

@@ -11,7 +11,7 @@ is_summary = re.compile(
     r"\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|mittelwert|median)\s*:?\s*", re.IGNORECASE
 ).fullmatch
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+−.]?\d").match
-_FOOTER_ROWS = 8
+FOOTER_ROWS = 8
 
 
 def summing_up(row: object, cell: str) -> GraphError:
@@ -23,7 +23,7 @@ class RowChecks:
         self._headers, self._used, self._separator = headers, used, separator
         self._width = max(place for place, header in enumerate(headers) if header) + 1
         self._needed = self._width if separator == " " else max(used, default=-1) + 1
-        self._latest = deque[tuple[int, Sequence[str]]](maxlen=_FOOTER_ROWS)
+        self._latest = deque[tuple[int, Sequence[str]]](maxlen=FOOTER_ROWS)
         self._first: Sequence[str] = ()
         self._shortest, self._longest = (self._width, 0), (0, 0)
         """Each a number of cells and its row; the second up to the last number."""

@@ -128,6 +128,10 @@ class Problem(Report):
         return error.after(self.retry_after) if isinstance(error, BusyError) and self.retry_after else error
 
 
+def stopping() -> BusyError:
+    return BusyError("the server is stopping; a repeat with the same Idempotency-Key is safe", code="stopping")
+
+
 def too_deep() -> GraphError:
     return GraphError("the body nests too deeply", code="too_deep")
 

@@ -9,7 +9,6 @@ from fastapi.responses import StreamingResponse
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
-from gradwire_engine.core.errors import BusyError
 from gradwire_server.protocol.codecs import (
     JSON,
     MSGPACK,
@@ -21,7 +20,7 @@ from gradwire_server.protocol.codecs import (
     msgpack_pieces,
 )
 from gradwire_server.protocol.messages import Encoding
-from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
+from gradwire_server.protocol.problems import PROBLEM_JSON, Problem, stopping
 from gradwire_server.routes.bodies import Body
 from gradwire_server.routes.call import Call, fingerprint_of
 from gradwire_server.routes.dispatch import Dispatcher
@@ -43,8 +42,7 @@ class Responder:
         except Exception as error:
             response = refusal(visit.refusal(error))
         except asyncio.CancelledError:  # by uvicorn, when its patience at shutdown is over
-            detail = "the server is stopping; a repeat with the same Idempotency-Key is safe"
-            response = refusal(visit.refusal(BusyError(detail, code="stopping")))
+            response = refusal(visit.refusal(stopping()))
         await response(scope, receive, send)
 
     async def _response(self, scope: Scope, receive: Receive, visit: Visit) -> Response:

@@ -15,7 +15,7 @@ from sqlalchemy import Connection, Engine, create_engine, event, func, make_url,
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import ArgumentError
 
-from gradwire_server.protocol.problems import ReplacedError, StorageError
+from gradwire_server.protocol.problems import ReplacedError, StorageError, stopping
 from gradwire_server.store.database import DISK_FULL, Store
 from gradwire_server.store.migrations import prepare
 from gradwire_server.store.schema import owners, pieces
@@ -85,12 +85,12 @@ class PostgresStore(Store):
         return self._size
 
     def tend(self) -> None:
-        self.commit(lambda _: None)  # so that a writer which has been replaced learns it, though no one calls
+        self.read(self._refuse_if_replaced)  # so that it learns that though no one calls
         self._measure()
 
     def close(self) -> None:
+        self._is_closed = True  # which ends a wait for the database
         with self._lock:
-            self._is_closed = True
             self._disconnect()
         self.engine.dispose()
 
@@ -98,8 +98,12 @@ class PostgresStore(Store):
         query = select(func.pg_total_relation_size(pieces.name))
         self._size = int(self.read(lambda connection: connection.execute(query).scalar_one()))
 
+    def _refuse_if_replaced(self, connection: Connection) -> None:
+        stored = connection.execute(select(owners.c.epoch).where(owners.c.name == self._name)).scalar_one()
+        if stored > self._epoch + 1:  # a commit of its own may be under way
+            raise self._replaced()
+
     def _replaced(self) -> ReplacedError:
-        self._disconnect()
         self._on_replaced()
         return ReplacedError(
             "another server has taken over the store; a repeat there with the same Idempotency-Key is safe"
@@ -117,28 +121,25 @@ class PostgresStore(Store):
         return int(connection.execute(claim.returning(owners.c.epoch)).scalar_one())
 
     def _connected(self) -> Any:
-        if self._is_closed:
-            raise StorageError("the server is stopping, so nothing was changed", code="stopping").after(1)
         if self._writer is None:
-            self._writer = writer = self.engine.connect()
-            lock = func.pg_try_advisory_lock if self._name == SOLE else func.pg_try_advisory_lock_shared
+            if self._is_closed:
+                raise stopping()
+            self._writer = self.engine.connect()
             try:
-                if not writer.scalar(select(lock(_IN_USE))):
-                    if not self._epoch:
-                        raise StorageError(
-                            "another server is using the database, as a cluster does until Ray is stopped"
-                        )
-                    if (
-                        writer.execute(select(owners.c.epoch).where(owners.c.name == self._name)).scalar_one()
-                        > self._epoch + 1
-                    ):
-                        raise self._replaced()
-                    raise self.engine.dialect.loaded_dbapi.OperationalError("its own lost connection holds the lock")
-                writer.commit()
+                self._lock_database(self._writer)
             except BaseException:
                 self._disconnect()
                 raise
         return self._writer.connection
+
+    def _lock_database(self, writer: Connection) -> None:
+        lock = func.pg_try_advisory_lock if self._name == SOLE else func.pg_try_advisory_lock_shared
+        if writer.scalar(select(lock(_IN_USE))):
+            return writer.commit()
+        if not self._epoch:
+            raise StorageError("another server is using the database, as a cluster does until Ray is stopped")
+        self._refuse_if_replaced(writer)
+        raise self.engine.dialect.loaded_dbapi.OperationalError("its own lost connection holds the lock")
 
     def _disconnect(self) -> None:
         if writer := self._writer:
@@ -156,6 +157,7 @@ class PostgresStore(Store):
             self._disconnect()
             raise
         if not cursor.rowcount:
+            self._disconnect()
             raise self._replaced()
         return cursor
 
@@ -166,6 +168,7 @@ class PostgresStore(Store):
             if (epoch := self._settled_epoch()) == self._epoch:
                 raise
             if epoch != self._epoch + 1:
+                self._disconnect()
                 raise self._replaced() from None
         self._epoch += 1
 

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import reprlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -189,6 +190,8 @@ class BaseSession(Derivatives, Generic[J]):
     @call
     async def set_optimizer(self, optimizer: Optimizer, parameters: Refs | None = None) -> None:
         """Set the optimizer, for all trainable parameters or only these. One of the same kind keeps its state."""
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"an optimizer is made like gw.optim.Adam(lr=0.01), and this is {reprlib.repr(optimizer)}")
         chosen = {} if parameters is None else {"parameters": listed(parameters)}
         await self._request("PUT", "optimizer", **(optimizer.model_dump() | chosen))
 
@@ -233,7 +236,7 @@ class BaseSession(Derivatives, Generic[J]):
         """Like `train`, but returns at once."""
         fields = {"kind": "train", "loss": loss, **options}
         await self._add(mentioned(fields))
-        if optimizer:
+        if optimizer is not None:
             Train.read(request_body(fields, self._document))  # a slip in these must not cost the session its optimizer
             await BaseSession.set_optimizer.coroutine(self, optimizer)
         return self._job(await self._request("POST", "jobs", **fields))

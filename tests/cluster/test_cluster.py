@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ import pytest
 import umbridge
 
 import gradwire as gw
-from support.cluster import KEY, Cluster, composed
+from support.cluster import KEY, NODE_BYTES, Cluster, composed
 from support.graphs import CLIMB, COUNTER, assert_close, formulas, node
 from support.server import Calls, eventually, refused
 
@@ -339,6 +341,22 @@ def test_a_session_whose_host_asks_for_more_than_is_free_still_answers(cluster, 
     assert session.tensors()["w"] == 0
     session.delete()
     eventually(lambda: sum(map(len, ray_processes(cluster, "Host").values())) == 3)
+
+
+def test_a_host_whose_memory_others_took_starts_again_with_less(cluster, client):
+    session, host = client.session(COUNTER), f"large/{NODE_BYTES}/0"
+    with psycopg.connect(cluster.database) as connection:
+        connection.execute("UPDATE sessions SET owner = %s WHERE id = %s", (host, session.id))
+    stranding = (
+        "import ray; from gradwire_server.cluster.host import ACTOR;"
+        f"ray.init({cluster.ray!r}, namespace='gradwire');"
+        f"ACTOR.options(name={host!r}, lifetime='detached', memory={NODE_BYTES}).remote({host!r}, None);"
+        f"ray.get_actor({host!r})"
+    )
+    replace_replicas(cluster, max_nodes=4)
+    subprocess.run([sys.executable, "-c", stranding], env=cluster.environment(), check=True)
+    assert session.tensors()["w"] == 0
+    session.delete()
 
 
 def test_a_host_that_holds_more_than_ray_set_aside_passes_its_largest_session_on(cluster, client):

@@ -19,6 +19,7 @@ from support.postgres import PASSWORD, Postgres, kill_tree
 from support.server import free_port
 
 KEY = "cluster-key"
+NODE_BYTES = 8_000_000_000
 SECRETS = {"POSTGRES_PASSWORD": PASSWORD, "RAY_AUTH_TOKEN": "ray-token", "GRADWIRE_API_KEYS": f"ada:{KEY},bob:other"}
 _RAY = "127.0.0.2"  # Ray would replace 127.0.0.1 by the machine's address
 _SMALL = "--object-store-memory=500000000 --dashboard-agent-listen-port=0 --min-worker-port=0 --max-worker-port=0"
@@ -36,6 +37,7 @@ class Cluster:
         self._settings = {f"GRADWIRE_{name.upper()}": str(value) for name, value in settings.items()}
         self.ports = {name: free_port() for name in ("ray-head", "api-1", "api-2", "nginx")}
         self.url, self.processes = f"http://127.0.0.1:{self.ports['nginx']}", {}
+        self.ray = f"{_RAY}:{self.ports['ray-head']}"
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -56,7 +58,7 @@ class Cluster:
 
     def start(self, name, **settings):
         service = self._services["ray-worker" if name.startswith("ray-worker") else name]
-        room = " --num-cpus=1 --memory=8000000000" if name.startswith("ray-worker") else ""
+        room = f" --num-cpus=1 --memory={NODE_BYTES}" if name.startswith("ray-worker") else ""
         command = service["command"][-1] if name.startswith("api") else shlex.join(service["command"])
         command = self._local(command).replace("ray start", f"ray start {_SMALL}{room} --node-ip-address={_RAY}")
         environment = self.environment(service) | {
@@ -106,10 +108,10 @@ class Cluster:
             self.kill(name)
 
     def _local(self, text):
-        places = {"postgres:5432": self.postgres.port, "ray-head:6379": self.ports["ray-head"]}
-        for place, port in (places | {f"api-{k}:8000": self.ports[f"api-{k}"] for k in (1, 2)}).items():
-            text = text.replace(place, f"{_RAY if place.startswith('ray') else '127.0.0.1'}:{port}")
-        text = text.replace("--port=6379", f"--port={self.ports['ray-head']}")
+        places = {"postgres:5432": self.postgres.port} | {f"api-{k}:8000": self.ports[f"api-{k}"] for k in (1, 2)}
+        for place, port in places.items():
+            text = text.replace(place, f"127.0.0.1:{port}")
+        text = text.replace("ray-head:6379", self.ray).replace("--port=6379", f"--port={self.ports['ray-head']}")
         return text.replace("listen 8080", f"listen 127.0.0.1:{self.ports['nginx']}")
 
     def _start_nginx(self):

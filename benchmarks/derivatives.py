@@ -33,12 +33,17 @@ def costs(nodes: list[dict[str, object]]) -> None:
 
 
 def fits(client: gw.Client, nodes: list[dict[str, object]], x: np.ndarray, y: np.ndarray) -> None:
-    """Ours is the first fit on its server, so it includes loading SciPy and compiling."""
+    def ours() -> None:
+        session.assign({"p": START})
+        session.least_squares("r", progress=False)
+
     with client.session(nodes) as session:
-        ours = seconds(lambda: session.least_squares("r", progress=False))
-        theirs = min(seconds(lambda: curve_fit(peaks, x, y, START)) for _ in range(3))
+        first = seconds(ours)
+        runs = {"ours": repeated(ours), "theirs": repeated(lambda: curve_fit(peaks, x, y, START))}
+        later, theirs = in_turns(runs, 5).values()
         np.testing.assert_allclose(session.tensors()["p"], curve_fit(peaks, x, y, START)[0], rtol=1e-6)
-    row("A server's first fit, beside `scipy.optimize.curve_fit`", ours * 1e3, theirs * 1e3, ours / theirs)
+    row("A fit, beside `scipy.optimize.curve_fit`", later * 1e3, theirs * 1e3, later / theirs)
+    row("The same as a server's first, which loads SciPy and compiles", first * 1e3, theirs * 1e3, first / theirs)
 
 
 def main() -> None:

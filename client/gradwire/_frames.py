@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gradwire_engine.core.errors import quote
 from gradwire_server.files.headers import places_of
-from gradwire_server.files.rows import FOOTER_ROWS, is_summary, summing_up
-from gradwire_server.files.tables import Cells, Table
+from gradwire_server.files.rows import FOOTER_ROWS, summing_up, sums_up
+from gradwire_server.files.tables import Cells, Table, bad_table
 
 
 class Frame(Protocol):
@@ -29,8 +30,7 @@ def frame_table(frame: Any, names: Sequence[str]) -> Table:
     index: Any = getattr(frame, "index", range(len(frame)))
     levels = [index.get_level_values(k) for k in range(getattr(index, "nlevels", 0))]
     headers, columns = [*map(str, keys)], [*(frame[key] for key in keys), *levels]
-    lacking = set(names) - places_of(names, headers).keys()
-    headers += [str(level.name) if level.name and places_of(lacking, [str(level.name)]) else "" for level in levels]
+    headers += _standing_in([str(level.name or "") for level in levels], names, headers)
     used = {place for places in places_of(names, headers).values() for place in places}
     for place, column in enumerate(columns):
         if place not in used:
@@ -38,13 +38,23 @@ def frame_table(frame: Any, names: Sequence[str]) -> Table:
     return Table(headers, lambda place: _cells_of(columns[place]), lambda row: index[row])
 
 
+def _standing_in(levels: list[str], names: Sequence[str], headers: list[str]) -> list[str]:
+    """The levels' names, left empty where they are not needed."""
+    in_columns, anywhere = places_of(names, headers), places_of(names, headers + levels)
+    for name, (place, *_) in in_columns.items():
+        if place not in anywhere[name]:
+            raise bad_table(f"{quote(name)} could be the index or column {quote(headers[place])}; rename one")
+    return [level if places_of(set(names) - in_columns.keys(), [level]) else "" for level in levels]
+
+
 def _refuse_summaries(column: Any, index: Any, *, is_index: bool) -> None:
-    """A word that the first row has, or any above the footer, is data. pandas calls a pivot table's margin All."""
-    footer = max(1, len(index) - FOOTER_ROWS)
-    for row in range(footer, len(index)):
-        word = str(column[row])
-        if (is_summary(word) or (is_index and word == "All")) and word not in map(str, column[:footer]):
-            raise summing_up(index[row], word)
+    def word(row: int) -> str:
+        cell = str(column[row])
+        return "total" if is_index and cell == "All" else cell  # as pandas calls a pivot table's margin
+
+    for row in range(len(index))[-FOOTER_ROWS:]:
+        if sums_up(word(row), word(0)):
+            raise summing_up(index[row], str(column[row]))
 
 
 def _cells_of(column: Any) -> Cells:

@@ -47,12 +47,27 @@ def test_a_row_that_sums_up_a_frame_is_refused(client):
     assert client.fit("y ~ k * x", pl.DataFrame(summed | others), {"k": 1}).dof == 2
 
 
+def test_a_frame_and_its_file_agree_on_what_sums_up(client, frame, tmp_path):
+    def both(labels):
+        columns = {"label": labels, "x": range(len(labels)), "y": range(len(labels))}
+        pd.DataFrame(columns).to_csv(path := tmp_path / "table.csv", index=False)
+        return frame(columns), path
+
+    for data in both([*"abcde", "Total"] * 3):
+        with pytest.raises(gw.GraphError, match="'Total', seems to sum up the others"):
+            client.fit("y ~ k * x", data, {"k": 2})
+    assert [client.fit("y ~ k * x", data, {"k": 2}).dof for data in both(["mean", "median"] * 3)] == [5, 5]
+
+
 def test_a_named_index_is_a_column_and_a_lazy_frame_is_not_a_frame_yet(client):
     line = {"x": [1, 2, 3], "y": [2, 4, 6]}
     for drop in (True, False):
         assert_close(client.fit("y ~ k * x", pd.DataFrame(line).set_index("x", drop=drop), {"k": 1}).parameters["k"], 2)
-    beside = pd.DataFrame({"X (s)": line["x"], "y": line["y"]}, pd.Index([7, 8, 9], name="x"))
-    assert_close(client.fit("y ~ k * x", beside, {"k": 1}).parameters["k"], 2)
+    beside = pd.DataFrame({"T": [2, 4, 6], "y": line["y"]}, pd.Index(line["x"], name="t"))
+    assert_close(client.fit("y ~ k * T", beside, {"k": 2}).parameters["k"], 1)
+    assert_close(client.fit("y ~ k * (T - t)", beside, {"k": 1}).parameters["k"], 2)
+    with pytest.raises(gw.GraphError, match="'t' could be the index or column 'T'"):
+        client.fit("y ~ k * t", beside, {"k": 1})
     with pytest.raises(TypeError, match="collect it first"):
         client.fit("y ~ k * x", pl.LazyFrame(line), {"k": 1})
 

@@ -12,6 +12,7 @@ from gradwire_engine.core.errors import GradwireError
 from gradwire_server.files.archives import npz_arrays, safetensors_arrays
 from gradwire_server.files.columns import Columns
 from gradwire_server.files.delimited import csv_table
+from gradwire_server.files.rows import sums_up
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS
 from gradwire_server.protocol.messages import NodeInfo
 from support.graphs import node
@@ -19,6 +20,7 @@ from support.server import refused, serving
 
 LINE = [node("dose", "input", shape=["n"]), node("response", "input", shape=["n"]), node("k", "parameter", value=1)]
 CLEAN = {"dose": [0.5, 1.5], "response": [1200, -3]}
+NOTES = st.text(max_size=4).filter(lambda note: not sums_up(note, ""))
 
 
 def filled(text, decimal=None, names=None, **inputs):
@@ -112,8 +114,29 @@ def test_a_header_may_be_a_number_or_begin_with_one(above):
     assert filled(f"{above}450 NM,2020\n1,2\n2020,4\n", x=spectrum) == {"x": [[1, 2], [2020, 4]]}
 
 
+@pytest.mark.parametrize("above", ["", "Plate 1\n", "Plate 1,,\n", "Plate,4\n", "Reader,Spark,Year,2024\n\n"])
+def test_a_header_may_name_its_inputs_by_numbers_alone(above):
+    assert filled(f"{above}Well,450,600\nA1,1,2\nA2,450,4\n", x={"column": "450"}) == {"x": [1, 450]}
+
+
+def test_a_header_under_a_number_needs_a_word_to_be_sure():
+    text = "2024-01-05\nt,450\n1,2\n"
+    assert filled(text, t={}, x={"column": "450"}) == {"t": [1], "x": [2]}
+    with pytest.raises(GradwireError, match="row 2 seems to be data; if it is the header, remove those above it"):
+        filled(text, x={"column": "450"})
+
+
 @pytest.mark.parametrize(
-    "text", ["t,450 nm\n1,449\n2,450\n", ",450 nm\n1,449\n2,450,x\n", "t;450 nm\n1;449\n2;1,450\n"]
+    "text",
+    [
+        "t,450 nm\n1,449\n2,450\n",
+        "t,450 nm\n1,450\n",
+        ",450 nm\n1,450\n",
+        ",450 nm\n1,449\n2,450,x\n",
+        "t;450 nm\n1;449\n2;1,450\n",
+        "well,450 nm\nA1,449\nA2,450\n",
+        "well,450 nm,note\nA1,449\nA2,450,odd\n",
+    ],
 )
 def test_a_number_among_the_data_is_no_header(text):
     with pytest.raises(GradwireError, match="did you mean '450 nm'"):
@@ -137,7 +160,7 @@ def test_each_input_gets_its_own_column_and_type():
 
 @settings(max_examples=200)
 @given(
-    st.lists(st.tuples(*[st.floats(allow_nan=False, allow_infinity=False)] * 2, st.text(max_size=4)), min_size=1),
+    st.lists(st.tuples(*[st.floats(allow_nan=False, allow_infinity=False)] * 2, NOTES), min_size=1),
     st.sampled_from(",;\t|"),
     st.sampled_from(".,"),
 )

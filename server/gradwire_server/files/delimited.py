@@ -69,26 +69,37 @@ def _reader(text: str, separator: str) -> Any:
 
 
 def _header(text: str, names: Sequence[str]) -> _Header:
-    found, seen = [], list[str]()
+    found, seen, doubt = [], list[str](), ""
     top = "".join(itertools.islice(io.StringIO(text, newline=""), 10 * _MOST_ROWS_ABOVE))
     for separator in _SEPARATORS:
-        is_under_data = False
-        with suppress(csv.Error):
-            for number, row in enumerate(itertools.islice(_reader(top, separator), _MOST_ROWS_ABOVE + 1)):
-                current_allowance().check()
-                cells = [cell for cell in row if cell.strip()]
-                words = [cell for cell in cells if not _IS_NUMERIC(cell)]
-                if possible := words if is_under_data else cells:  # a header may be a number, such as 450
-                    found.append(_Header(len(places_of(names, possible)), len(row), separator, number))
-                    seen = words if len(words) > len(seen) and separator != " " else seen
-                is_under_data = 2 * len(words) < len(cells) if cells else is_under_data
+        for number, row, words, may_be_data in _top_rows(top, separator):
+            named = len(places_of(names, row))
+            if named and may_be_data and not places_of(names, words):  # a header may be a number, such as 450
+                doubt = doubt or f" (row {number + 1} seems to be data; if it is the header, remove those above it)"
+            else:
+                found.append(_Header(named, len(row), separator, number))
+            seen = words if len(words) > len(seen) and separator != " " else seen
     # A title may repeat the header's words, so spaces are separators only if nothing else names as much.
     best = max(found, key=lambda header: (header.named, header.separator != " ", header.width), default=None)
     if best is None or not best.named:
         listed = ", ".join(map(quote, names[:8]))
         hint = suggestion(names[0], (cell.strip() for cell in seen))
-        raise GraphError(f"no row of the file names a column of {listed}{hint}", code="unknown_column")
+        raise GraphError(f"no row of the file names a column of {listed}{doubt}{hint}", code="unknown_column")
     return best
+
+
+def _top_rows(top: str, separator: str) -> Iterator[tuple[int, list[str], list[str], bool]]:
+    """Each with its cells that are not numbers, and whether it seems to go on with a table that began above it."""
+    is_under_numbers, width_above = False, 0
+    with suppress(csv.Error):
+        for number, row in enumerate(itertools.islice(_reader(top, separator), _MOST_ROWS_ABOVE + 1)):
+            current_allowance().check()
+            if not (filled := [place for place, cell in enumerate(row) if cell.strip()]):
+                width_above = 0
+                continue
+            words, width = [cell for cell in row if not _IS_NUMERIC(cell)], filled[-1] + 1
+            yield number, row, words, is_under_numbers or width <= width_above
+            is_under_numbers, width_above = 2 * len(words) < len(filled), max(width, width_above)
 
 
 def _rows(text: str, lenient: Any, above: int) -> Iterator[tuple[int, list[str]]]:

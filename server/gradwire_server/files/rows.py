@@ -3,15 +3,21 @@
 import re
 from collections import deque
 from collections.abc import Collection, Sequence
+from itertools import zip_longest
 
 from gradwire_engine.core.errors import GraphError, quote
 from gradwire_server.files.tables import bad_table
 
-is_summary = re.compile(
+_IS_SUMMARY = re.compile(
     r"\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|mittelwert|median)\s*:?\s*", re.IGNORECASE
 ).fullmatch
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+−.]?\d").match
 FOOTER_ROWS = 8
+
+
+def sums_up(cell: str, first: str) -> bool:
+    """Of a cell in the footer. In a column whose `first` cell is such a word, they are data."""
+    return bool(_IS_SUMMARY(cell) and not _IS_SUMMARY(first))
 
 
 def summing_up(row: object, cell: str) -> GraphError:
@@ -43,9 +49,8 @@ class RowChecks:
 
     def check_last_rows(self) -> None:
         for number, row in self._latest:
-            for place, cell in enumerate(row):
-                is_usual = place < len(self._first) and is_summary(self._first[place])
-                if place not in self._used and not is_usual and is_summary(cell):
+            for place, (cell, first) in enumerate(zip_longest(row, self._first, fillvalue="")):
+                if place not in self._used and sums_up(cell, first):
                     raise summing_up(number, cell)
 
     def _check_long(self, number: int, row: Sequence[str]) -> None:

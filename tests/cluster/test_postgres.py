@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import httpx
 import psycopg
 import pytest
 
@@ -13,8 +14,8 @@ from gradwire_server.protocol.problems import ReplacedError, StorageError
 from gradwire_server.store.postgres import PostgresStore
 from gradwire_server.store.schema import Listing
 from support.graphs import CLIMB, COUNTER, node
-from support.postgres import Postgres
-from support.server import COMMAND, eventually, serving
+from support.postgres import Postgres, commit_under_way
+from support.server import COMMAND, Calls, Process, eventually, serving
 
 LISTING = Listing("default", "s", 1, 0, "float64", None)
 
@@ -52,6 +53,28 @@ def test_a_sole_server_that_lost_its_lock_to_another_learns_that_it_is_replaced(
         with pytest.raises(ReplacedError):
             old.tend()
     assert told == [True, True]
+
+
+def test_an_idle_server_takes_its_lock_back_when_the_database_returns(postgres, database):
+    with closing(PostgresStore(database)) as store:
+        postgres.kill()
+        postgres.start()
+        store.tend()
+        with pytest.raises(StorageError, match="another server is using the database"):
+            PostgresStore(database)
+
+
+def test_a_server_can_be_stopped_while_a_commit_is_unsettled(postgres, database, tmp_path):
+    with Process(tmp_path, database=database) as server, httpx.Client(base_url=server.url, trust_env=False) as http:
+        session = Calls(http).session(COUNTER, CLIMB)
+        with ThreadPoolExecutor(1) as pool:
+            with commit_under_way(database, lambda: pool.submit(session.send, "POST", "/step", loss="loss")):
+                postgres.kill()
+            try:
+                server.process.terminate()
+                assert server.process.wait(25) == 0
+            finally:
+                postgres.start()
 
 
 def test_closing_waits_for_a_commit_and_refuses_later_ones(database):

@@ -13,9 +13,15 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from support.server import free_port
+from support.server import eventually, free_port
 
 PASSWORD = "not-a-secret"
+_HOLD_COMMITS = """
+    SELECT pg_advisory_lock(1);
+    CREATE FUNCTION held() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NULL; END';
+    CREATE CONSTRAINT TRIGGER held AFTER UPDATE ON sessions INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION held()
+"""
 
 
 class Postgres:
@@ -70,6 +76,16 @@ class Postgres:
 
     def _url(self, name):
         return f"postgresql://gradwire:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+
+@contextlib.contextmanager
+def commit_under_way(database, start):
+    """The change that `start` sets off is held in its commit until the block ends. It gives what `start` gave."""
+    with contextlib.closing(psycopg.connect(database, autocommit=True)) as connection:
+        connection.execute(_HOLD_COMMITS)
+        started = start()
+        eventually(lambda: connection.execute("SELECT 1 FROM pg_locks WHERE NOT granted AND objid = 1").fetchone())
+        yield started
 
 
 def kill_tree(process):

@@ -30,6 +30,8 @@ class LocalDispatcher(Dispatcher):
         self.service.drain()
 
     def close(self) -> None:
+        if store := self.service.store:
+            store.stop_waiting()
         super().close()
         self.service.close()
 

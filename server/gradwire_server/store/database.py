@@ -139,6 +139,9 @@ class Store:
     def tend(self) -> None:
         """Called every few seconds."""
 
+    def stop_waiting(self) -> None:
+        """From now on, what finds the database away fails, so that the server can end."""
+
     def close(self) -> None:
         raise NotImplementedError
 

@@ -65,7 +65,7 @@ class PostgresStore(Store):
         super().__init__(_engine(url, f"{self._title} {self._life}"), insert)
         self._name, self._epoch, self._size = writer, 0, 0
         self._writer: Connection | None = None
-        self._on_replaced, self._is_closed = on_replaced, False
+        self._on_replaced, self._may_wait, self._is_closed = on_replaced, True, False
         self._patient_until = 0.0  # a wrong address should fail at once
         try:
             self._persist(self._connected)
@@ -85,8 +85,11 @@ class PostgresStore(Store):
         return self._size
 
     def tend(self) -> None:
-        self.read(self._refuse_if_replaced)  # so that it learns that though no one calls
+        self.commit(lambda _: None)  # though no one calls, it takes a lost lock back, or learns that it is replaced
         self._measure()
+
+    def stop_waiting(self) -> None:
+        self._may_wait = False
 
     def close(self) -> None:
         self._is_closed = True  # which ends a wait for the database
@@ -97,11 +100,6 @@ class PostgresStore(Store):
     def _measure(self) -> None:
         query = select(func.pg_total_relation_size(pieces.name))
         self._size = int(self.read(lambda connection: connection.execute(query).scalar_one()))
-
-    def _refuse_if_replaced(self, connection: Connection) -> None:
-        stored = connection.execute(select(owners.c.epoch).where(owners.c.name == self._name)).scalar_one()
-        if stored > self._epoch + 1:  # a commit of its own may be under way
-            raise self._replaced()
 
     def _replaced(self) -> ReplacedError:
         self._on_replaced()
@@ -138,7 +136,9 @@ class PostgresStore(Store):
             return writer.commit()
         if not self._epoch:
             raise StorageError("another server is using the database, as a cluster does until Ray is stopped")
-        self._refuse_if_replaced(writer)
+        stored = writer.execute(select(owners.c.epoch).where(owners.c.name == self._name)).scalar_one()
+        if stored > self._epoch + 1:  # a commit of its own may be under way
+            raise self._replaced()
         raise self.engine.dialect.loaded_dbapi.OperationalError("its own lost connection holds the lock")
 
     def _disconnect(self) -> None:
@@ -182,6 +182,8 @@ class PostgresStore(Store):
                 [(epoch,)] = connection.cursor().execute(query, (self._name,)).fetchall()
                 connection.rollback()
                 return int(epoch)
+            if not self._may_wait:
+                raise stopping()
             time.sleep(_PAUSE_SECONDS)
 
     def _roll_back(self) -> None:
@@ -204,7 +206,7 @@ class PostgresStore(Store):
         if not (is_passing and state.startswith(("08", "25P03", "40", "53300", "57P"))):
             super()._recover(error)
         self._patient_until = min(self._patient_until, time.monotonic() + _PATIENCE_SECONDS)
-        if time.monotonic() > self._patient_until:
+        if time.monotonic() > self._patient_until or not self._may_wait:
             reason = str(error).splitlines()[0]
             away = StorageError(f"the server cannot connect to its database: {reason}", code="no_database")
             raise away.after(1) from None

@@ -32,7 +32,7 @@ from gradwire_server.protocol.codecs import (
     msgpack_pieces,
 )
 from gradwire_server.protocol.gathering import Gathering
-from gradwire_server.protocol.problems import OPEN_OUTCOMES, PROBLEM_JSON, AccessError, Problem
+from gradwire_server.protocol.problems import OPEN_OUTCOMES, PROBLEM_JSON, UNHEARD, AccessError, Problem, still_open
 
 _CONNECT_SECONDS = 10
 _CALLS_BEFORE_CHANNEL = 8
@@ -136,6 +136,8 @@ class Transport:
                 on_channel, (pause, left) = False, next(pauses)
                 pause += error.retry_after if isinstance(error, BusyError) else 0
                 if pause > left or not self._has_answered:  # a wrong address should fail at once
+                    if may_have_arrived and error.code in UNHEARD:
+                        raise still_open(error.detail) from None
                     raise error if isinstance(error, BusyError) else TransportError(error.detail) from error.__cause__
             await settled((time.sleep if isinstance(self._http, httpx.Client) else asyncio.sleep)(pause))
             if may_have_arrived:

@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import itertools
 import pickle
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 import gradwire as gw
+from gradwire_server.protocol.problems import QuotaError, stopping
+from gradwire_server.routes.dispatch import Dispatcher
 from support.graphs import COUNTER, GRADIENT, REGRESSION, ROWS, assert_close
 from support.server import serving
 
@@ -192,6 +195,20 @@ def test_a_busy_server_is_asked_again_for_as_long_as_the_caller_allows():
         assert (refusal.value.code, refusal.value.retry_after) == ("too_many_jobs", 1)
         threading.Timer(0.3, job.cancel).start()
         assert second.train("loss", steps=3).steps == 3
+
+
+def test_a_refused_repeat_does_not_say_that_nothing_was_changed(monkeypatch):
+    def refuse(*_):
+        raise next(refusals)
+
+    refusals = itertools.chain([stopping()], itertools.repeat(QuotaError("too many calls")))
+    with serving() as api, gw.connect(api.url, retry_for=1.9) as client:
+        session = client.session(COUNTER)
+        monkeypatch.setattr(Dispatcher, "answer", refuse)
+        for code in ("interrupted", "too_many"):
+            with pytest.raises(gw.BusyError, match="too many calls") as refusal:
+                session.assign({"w": 1})
+            assert refusal.value.code == code
 
 
 def test_a_change_can_be_tied_to_a_version_over_http_and_the_channel(client):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import numpy as np
@@ -18,6 +18,7 @@ import umbridge
 import gradwire as gw
 from support.cluster import KEY, NODE_BYTES, Cluster, composed
 from support.graphs import CLIMB, COUNTER, assert_close, formulas, node
+from support.postgres import commit_under_way
 from support.server import Calls, eventually, refused
 
 SECONDS_TO_RECOVER = 30
@@ -130,6 +131,27 @@ def test_a_change_with_no_key_is_made_once_though_its_host_is_lost(cluster, api)
         process.kill()
     assert [session("POST", "/step", loss="loss")["steps"] for _ in range(3)] == [1, 2, 3]
     eventually(lambda: sum(map(len, ray_processes(cluster, "Host").values())) == 3)
+
+
+def test_a_change_that_was_made_is_not_refused_because_its_repeat_was(cluster, api):
+    def epoch():
+        return connection.execute("SELECT epoch FROM owners WHERE name = %s", (owner,)).fetchone()[0]
+
+    session = api.session(COUNTER, CLIMB, id="unanswered")
+    owner, hosts = stored(cluster, "owner")["unanswered"], ray_processes(cluster, "Host")
+    with ThreadPoolExecutor(1) as pool, psycopg.connect(cluster.database, autocommit=True) as connection:
+        with commit_under_way(cluster.database, lambda: pool.submit(session, "POST", "/step", loss="loss")) as step:
+            for process in itertools.chain(*hosts.values()):
+                process.kill()
+        connection.execute("DROP FUNCTION held CASCADE; ALTER TABLE pieces RENAME label TO unreadable")
+        try:
+            assert stored(cluster, "steps")["unanswered"] == 1
+            before = epoch()
+            eventually(lambda: epoch() > before)
+            assert not wait([step], 5).done
+        finally:
+            connection.execute("ALTER TABLE pieces RENAME unreadable TO label")
+        assert step.result()["steps"] == session("GET")["steps"] == 1
 
 
 def test_a_thousand_sessions_share_the_hosts(cluster, client):

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import ray
@@ -47,7 +47,9 @@ class Host:
     async def settings(self) -> tuple[str, Settings]:
         return release(), self._settings
 
-    async def answer(self, call: Call) -> object:
+    async def answer(self, call: Call, query: Mapping[str, str]) -> object:
+        """`query` comes apart, since a repeat has less time to wait and sends no large body again."""
+        call = call._replace(query=query)
         return await self._outcome(call.tenant, session_of(call), lambda: self._dispatcher.reply(call))
 
     async def visit(self, tenant: str, session: str, work: Callable[[Tenant], object]) -> object:

@@ -7,7 +7,8 @@ import pickle
 import random
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import ray
 from cachetools import LRUCache
 from ray.exceptions import RayError
 
+from gradwire_engine.core.errors import BusyError
 from gradwire_server.cluster.host import session_of
 from gradwire_server.cluster.hosts import PATIENCE_SECONDS, PAUSE_SECONDS, Interrupted, Moved
 from gradwire_server.cluster.joining import join
@@ -22,7 +24,7 @@ from gradwire_server.cluster.placing import REGISTRY
 from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import File
 from gradwire_server.protocol.messages import Encoding, JobInfo
-from gradwire_server.protocol.problems import OPEN_OUTCOMES, Problem
+from gradwire_server.protocol.problems import OPEN_OUTCOMES, UNHEARD, Problem, still_open
 from gradwire_server.routes.call import SMALL_BODY, Call
 from gradwire_server.routes.dispatch import Dispatcher
 from gradwire_server.routes.endpoints.jobs import read_job
@@ -50,33 +52,34 @@ class Replica(Dispatcher):
         if FROM_SERVICE.keys().isdisjoint(call.endpoint.needs):
             return await super().answer(call, encode)
         query = call.options()
-        until = time.monotonic() + (wait := getattr(query, "wait", 0))
-        reply = await self._remote(call, wait)
+        until = time.monotonic() + getattr(query, "wait", 0)
+        reply = await self._remote(call, until)
         # A job that is suspended, to go on at another host, ends a wait for it early.
         while isinstance(reply, JobInfo) and reply.status == "running" and not self._is_draining:
-            if (wait := until - time.monotonic() - PAUSE_SECONDS) <= 0:
+            if time.monotonic() + PAUSE_SECONDS >= until:
                 break
             await asyncio.sleep(PAUSE_SECONDS)
-            path = {**call.path, "job": reply.id}
-            call = call._replace(endpoint=endpoint_of(read_job), path=path, query={"wait": str(wait)})
-            reply = await self._remote(call, wait)
+            call = call._replace(endpoint=endpoint_of(read_job), path={**call.path, "job": reply.id})
+            with suppress(BusyError):  # which would say that the job was not started
+                reply = await self._remote(call, until)
         return await asyncio.to_thread(encode, reply, query)
 
-    async def _remote(self, call: Call, wait: float) -> object:
+    async def _remote(self, call: Call, until: float) -> object:
+        """`until` is when its `wait` ends."""
         is_small = call.size <= SMALL_BODY
         sent = _portable(call) if is_small else await self._offload(call, lambda: ray.put(_portable(call)))
-        reply = await self._watched(call, asyncio.ensure_future(self._forwarded(call, sent)), wait)
+        reply = await self._watched(call, asyncio.ensure_future(self._forwarded(call, sent, until)), until)
         if isinstance(reply, Problem):
             raise reply.error()
         return reply
 
-    async def _watched(self, call: Call, reply: asyncio.Future[R], wait: float) -> R:
+    async def _watched(self, call: Call, reply: asyncio.Future[R], until: float) -> R:
         watches: list[asyncio.Future[Any]] = [reply]
         try:
             await asyncio.wait(watches, timeout=UNWATCHED_SECONDS)
             if not reply.done():
                 watches.append(asyncio.ensure_future(call.gone()))
-                seconds = wait + self.settings.max_call_seconds + PATIENCE_SECONDS
+                seconds = until - time.monotonic() + self.settings.max_call_seconds + PATIENCE_SECONDS
                 if not (await asyncio.wait(watches, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:
                     raise Interrupted
             if not reply.done():
@@ -86,12 +89,16 @@ class Replica(Dispatcher):
             for watch in watches:
                 watch.cancel()
 
-    async def _forwarded(self, call: Call, sent: object) -> object:
+    async def _forwarded(self, call: Call, sent: object, until: float) -> object:
         """It waits for a lost host to come back."""
         key = (call.tenant, session[:200]) if (session := session_of(call)) else None
         host, deadline = await self._first_to_ask(call, key), math.inf
         while True:
-            asked, reply = time.monotonic(), await self._asked_of(host, sent)
+            asked = time.monotonic()
+            query = {**call.query, "wait": str(max(0, until - asked))} if "wait" in call.query else call.query
+            reply = await self._asked_of(host, sent, query)
+            if deadline < math.inf and isinstance(reply, Problem) and reply.code in UNHEARD:
+                reply = Problem.of(still_open(reply.detail))
             if key and isinstance(reply, Moved):
                 host = self._guesses[key] = reply.host
             elif isinstance(reply, Problem) and reply.code in OPEN_OUTCOMES:
@@ -111,9 +118,9 @@ class Replica(Dispatcher):
         # To ask one that has ended would start it, though its session may be elsewhere by now.
         return host if self._hosts.at_hand(host) or await asyncio.to_thread(self._hosts.running, host) else REGISTRY
 
-    async def _asked_of(self, host: str, sent: object) -> object:
+    async def _asked_of(self, host: str, sent: object, query: Mapping[str, str]) -> object:
         handle = self._hosts.at_hand(host) or await asyncio.to_thread(self._hosts.__getitem__, host)
-        reference = handle.answer.remote(sent)
+        reference = handle.answer.remote(sent, query)
         try:
             return await reference
         except RayError as error:

@@ -9,6 +9,8 @@ from gradwire_server.logs import logger
 PROBLEM_JSON = "application/problem+json"
 OPEN_OUTCOMES = ("stopping", "interrupted", "replaced")
 """The codes of refusals after which a change may or may not have been made."""
+UNHEARD = ("busy", "too_many", "no_memory", "no_database", "storage_failed", "damaged")
+"""Those of refusals that can come before a key is looked up, and so say nothing of an earlier attempt."""
 
 
 class UnreadableError(GradwireError):
@@ -130,6 +132,11 @@ class Problem(Report):
 
 def stopping() -> BusyError:
     return BusyError("the server is stopping; a repeat with the same Idempotency-Key is safe", code="stopping")
+
+
+def still_open(refusal: str) -> BusyError:
+    """For a repeat that went unheard, after an attempt whose outcome is open."""
+    return BusyError(f"a first attempt may have been made, and its repeat was refused: {refusal}", code="interrupted")
 
 
 def too_deep() -> GraphError:

@@ -134,23 +134,18 @@ def test_a_change_with_no_key_is_made_once_though_its_host_is_lost(cluster, api)
 
 
 def test_a_change_that_was_made_is_not_refused_because_its_repeat_was(cluster, api):
-    def epoch():
-        return connection.execute("SELECT epoch FROM owners WHERE name = %s", (owner,)).fetchone()[0]
-
-    session = api.session(COUNTER, CLIMB, id="unanswered")
-    owner, hosts = stored(cluster, "owner")["unanswered"], ray_processes(cluster, "Host")
+    session, *others = (api.session(COUNTER, CLIMB, id=f"unanswered{k}") for k in range(8))
+    hosts, damage = ray_processes(cluster, "Host"), "UPDATE pieces SET checksum = ~checksum WHERE session = %s"
     with ThreadPoolExecutor(1) as pool, psycopg.connect(cluster.database, autocommit=True) as connection:
         with commit_under_way(cluster.database, lambda: pool.submit(session, "POST", "/step", loss="loss")) as step:
             for process in itertools.chain(*hosts.values()):
                 process.kill()
-        connection.execute("DROP FUNCTION held CASCADE; ALTER TABLE pieces RENAME label TO unreadable")
-        try:
-            assert stored(cluster, "steps")["unanswered"] == 1
-            before = epoch()
-            eventually(lambda: epoch() > before)
-            assert not wait([step], 5).done
-        finally:
-            connection.execute("ALTER TABLE pieces RENAME unreadable TO label")
+        connection.execute("DROP FUNCTION held CASCADE")
+        connection.execute(damage, ["unanswered0"])
+        assert stored(cluster, "steps")["unanswered0"] == 1
+        assert [other("GET")["steps"] for other in others] == [0] * 7  # so the hosts are back
+        assert not wait([step], 5).done
+        connection.execute(damage, ["unanswered0"])  # which undoes it
         assert step.result()["steps"] == session("GET")["steps"] == 1
 
 

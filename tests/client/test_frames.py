@@ -68,6 +68,8 @@ def test_a_named_index_is_a_column_and_a_lazy_frame_is_not_a_frame_yet(client):
     assert_close(client.fit("y ~ k * (T - t)", beside, {"k": 1}).parameters["k"], 2)
     with pytest.raises(gw.GraphError, match="'t' could be the index or column 'T'"):
         client.fit("y ~ k * t", beside, {"k": 1})
+    with pytest.raises(gw.GraphError, match=r"'t' could be the index or column 'T \(s\)'"):
+        client.fit("y ~ k * t", beside.rename(columns={"T": "T (s)"}), {"k": 1})
     with pytest.raises(TypeError, match="collect it first"):
         client.fit("y ~ k * x", pl.LazyFrame(line), {"k": 1})
 

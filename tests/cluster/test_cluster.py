@@ -57,6 +57,11 @@ def stored(cluster, column):
         return dict(connection.execute(f"SELECT id, {column} FROM sessions"))
 
 
+def set_owner(cluster, session, host):
+    with psycopg.connect(cluster.database) as connection:
+        connection.execute("UPDATE sessions SET owner = %s WHERE id = %s", (host, session.id))
+
+
 def ray_processes(cluster, title):
     """By node."""
     found = {name: [] for name in cluster.processes if name.startswith("ray-worker")}
@@ -65,6 +70,10 @@ def ray_processes(cluster, title):
             with contextlib.suppress(Exception):
                 processes += [process] * process.cmdline()[0].startswith(f"ray::{title}")
     return found
+
+
+def all_hosts(cluster):
+    return [*itertools.chain(*ray_processes(cluster, "Host").values())]
 
 
 def at_work(cluster):
@@ -127,18 +136,18 @@ def test_what_the_registry_passes_on_keeps_its_terms(api):
 
 def test_a_change_with_no_key_is_made_once_though_its_host_is_lost(cluster, api):
     session = api.session(COUNTER, CLIMB)
-    for process in itertools.chain(*ray_processes(cluster, "Host").values()):
+    for process in all_hosts(cluster):
         process.kill()
     assert [session("POST", "/step", loss="loss")["steps"] for _ in range(3)] == [1, 2, 3]
-    eventually(lambda: sum(map(len, ray_processes(cluster, "Host").values())) == 3)
+    eventually(lambda: len(all_hosts(cluster)) == 3)
 
 
 def test_a_change_that_was_made_is_not_refused_because_its_repeat_was(cluster, api):
     session, *others = (api.session(COUNTER, CLIMB, id=f"unanswered{k}") for k in range(8))
-    hosts, damage = ray_processes(cluster, "Host"), "UPDATE pieces SET checksum = ~checksum WHERE session = %s"
+    hosts, damage = all_hosts(cluster), "UPDATE pieces SET checksum = ~checksum WHERE session = %s"
     with ThreadPoolExecutor(1) as pool, psycopg.connect(cluster.database, autocommit=True) as connection:
         with commit_under_way(cluster.database, lambda: pool.submit(session, "POST", "/step", loss="loss")) as step:
-            for process in itertools.chain(*hosts.values()):
+            for process in hosts:
                 process.kill()
         connection.execute("DROP FUNCTION held CASCADE")
         connection.execute(damage, ["unanswered0"])
@@ -156,7 +165,7 @@ def test_a_thousand_sessions_share_the_hosts(cluster, client):
             == 1000
         )
     assert len([summary for summary in client.sessions() if summary.id.startswith("many")]) == 1000
-    assert sum(map(len, ray_processes(cluster, "Host").values())) == 3
+    assert len(all_hosts(cluster)) == 3
     assert {owner for name, owner in stored(cluster, "owner").items() if name.startswith("many")} == {
         "shared/0",
         "shared/1",
@@ -172,7 +181,7 @@ def test_a_session_that_grows_large_moves_to_a_host_of_its_own_with_its_job(clus
         assert eventually(lambda: stored(cluster, "owner")["growing"].startswith("large/256"))
         steps = job.refresh().progress.steps
         eventually(lambda: job.refresh().progress.steps > steps)
-        max(itertools.chain(*ray_processes(cluster, "Host").values()), key=lambda host: host.create_time()).kill()
+        max(all_hosts(cluster), key=lambda host: host.create_time()).kill()
         saved = stored(cluster, "steps")["growing"]
         eventually(lambda: stored(cluster, "steps")["growing"] > saved)  # with no call to start it again
         assert job.cancel().result.steps == session.tensors()["w"]
@@ -352,18 +361,16 @@ def test_a_replica_with_new_settings_replaces_the_hosts(cluster, client):
 
 def test_a_session_whose_host_asks_for_more_than_is_free_still_answers(cluster, client):
     session = client.session(COUNTER)
-    with psycopg.connect(cluster.database) as connection:
-        connection.execute("UPDATE sessions SET owner = %s WHERE id = %s", (f"large/{10**15}/0", session.id))
+    set_owner(cluster, session, f"large/{10**15}/0")
     replace_replicas(cluster, max_nodes=3)
     assert session.tensors()["w"] == 0
     session.delete()
-    eventually(lambda: sum(map(len, ray_processes(cluster, "Host").values())) == 3)
+    eventually(lambda: len(all_hosts(cluster)) == 3)
 
 
 def test_a_host_whose_memory_others_took_starts_again_with_less(cluster, client):
     session, host = client.session(COUNTER), f"large/{NODE_BYTES}/0"
-    with psycopg.connect(cluster.database) as connection:
-        connection.execute("UPDATE sessions SET owner = %s WHERE id = %s", (host, session.id))
+    set_owner(cluster, session, host)
     stranding = (
         "import ray; from gradwire_server.cluster.host import ACTOR;"
         f"ray.init({cluster.ray!r}, namespace='gradwire');"

@@ -8,7 +8,7 @@ import binascii
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +19,9 @@ from gradwire_engine.core.errors import GraphError, quote, suggestion
 from gradwire_engine.core.memory import allocate, copy_array, is_kernel_readable
 from gradwire_engine.core.sizes import MAX_RANK, Size, format_shape, shapes_differ
 from gradwire_engine.core.validation import MAPPINGS, StrictSchema, as_list
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 TensorData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Tensor"})]
 """A schema's field that holds an array in any of those forms. Pydantic passes it through, for `read_array` to check."""
@@ -48,6 +51,27 @@ class SparseGradient(StrictSchema):
         leading_axes = [slice(None)] * (self.axis or 0)
         dense[(*leading_axes, self.rows)] = self.values
         return dense
+
+
+class CooMatrix(StrictSchema):
+    """A sparse matrix: `values` at these rows and columns, ordered by row and then by column, and 0 elsewhere."""
+
+    shape: tuple[int, int]
+    row: TensorData
+    col: TensorData
+    values: TensorData
+    """Under `batch`, the points come first, and share the pattern."""
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        dense = np.zeros((*self.values.shape[:-1], *self.shape), dtype or self.values.dtype)
+        dense[..., self.row, self.col] = self.values
+        return dense
+
+    def to_scipy(self) -> "csr_array[Any, tuple[int, int]]":
+        """Return the matrix as a `scipy.sparse.csr_array`, which keeps the entries that happen to be zero."""
+        from scipy.sparse import csr_array
+
+        return csr_array((self.values, (self.row, self.col)), self.shape)
 
 
 def read_array(value: object, dtype: DType) -> Array:

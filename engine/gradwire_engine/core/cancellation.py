@@ -2,6 +2,10 @@
 
 import ctypes
 
+import numpy as np
+
+from gradwire_engine.core.dtypes import Array
+
 POLL_SECONDS = 0.05
 """How often a waiting thread checks whether it has been cancelled."""
 
@@ -23,6 +27,11 @@ class CancelToken:
     @property
     def is_cancelled(self) -> bool:
         return bool(self._flags[0])
+
+    @property
+    def cancel_flag(self) -> Array:
+        """An array whose first element is set when the work is cancelled, for a numba function to watch."""
+        return np.frombuffer(self._flags, np.int64)
 
     def cancel(self) -> None:
         self._flags[0] = 1

@@ -134,7 +134,7 @@ class Estimator:
         """Return a mask of the variables in which two minima differ by more than their errors. Twins differ in none."""
         point = solution.search.best_point
         are_distinct = not self._are_twins(solution.parameters, other.parameters, 1e-3)
-        errors = uncertainty.standard_errors(np.eye(len(point)))
+        errors = uncertainty.standard_errors()
         return np.asarray(are_distinct & (abs(point - other.search.best_point) > errors + 1e-3 * abs(point)))
 
     def _are_twins(self, first: Mapping[str, Array], second: Mapping[str, Array], tolerance: float) -> bool:

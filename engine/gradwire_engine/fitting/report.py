@@ -48,7 +48,10 @@ class _Reporter:
 
     def report(self, new_rows: Columns | None) -> FitReport:
         model, search, uncertainty, settings = self._model, self._search, self._uncertainty, self._model.roles.settings
-        point, (errors, undetermined, warnings) = search.best_point, summarize(search, uncertainty, self._labels)
+        point, (errors, undetermined, warnings) = (
+            search.best_point,
+            summarize(search, uncertainty, self._labels.__getitem__),
+        )
         if isinstance(search, Fitter):
             warnings += search.infer().warnings
         ends = point + np.array([[-1], [1]]) * uncertainty.critical_value(self._level) * errors

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.validation import ReplySchema, StrictSchema
 from gradwire_engine.solvers.base import Fraction, Real
-from gradwire_engine.solvers.least_squares import FitResult, Penalty, Prediction
+from gradwire_engine.solvers.least_squares import Covariance, FitResult, Penalty, Prediction
 from gradwire_engine.solvers.search.schemas import Bounds, MaxIterations, Tolerance
 
 Intervals: TypeAlias = Literal["wald", "profile"]
@@ -91,6 +91,7 @@ class Plot(ReplySchema):
 class FitReport(FitResult):
     """The result of a fit. An element of a parameter by groups is named by its labels, as `k[drug]`."""
 
+    covariance: Covariance
     method: Method
     level: float
     intervals: dict[str, TensorData]

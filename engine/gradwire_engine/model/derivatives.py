@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from gradwire_engine.compiler.plan import Plan, ResultKey
-from gradwire_engine.core.arrays import read_array
+from gradwire_engine.core.arrays import CooMatrix, read_array
+from gradwire_engine.core.context import require_blocking
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.graph import Graph
@@ -19,7 +20,7 @@ from gradwire_engine.model.queries import (
     read_direction,
     resolve_wrt,
 )
-from gradwire_engine.model.tracing import Results, Trace
+from gradwire_engine.model.tracing import MatrixQuery, Results, Trace
 from gradwire_engine.primitives.elementwise import cast
 from gradwire_engine.primitives.layout import reshape
 from gradwire_engine.transforms.forward import push_forward
@@ -28,6 +29,7 @@ from gradwire_engine.transforms.reverse import gradients, instantiate_zeros
 
 R = TypeVar("R")
 _Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+_ValuesAndGradients: TypeAlias = tuple[dict[str, Array], dict[str, Array]]
 _TANGENT, _MATRIX = ResultKey("tangent"), ResultKey("matrix")
 
 
@@ -56,6 +58,13 @@ class HessianResult(NamedTuple):
     values: dict[str, Array]
     gradients: dict[str, Array]
     matrix: Array
+
+
+class SparseResult(NamedTuple):
+    values: dict[str, Array]
+    gradients: dict[str, Array]
+    """Empty for a Jacobian."""
+    matrix: CooMatrix
 
 
 class HessianBlocksResult(NamedTuple):
@@ -111,6 +120,22 @@ def hessian_blocks(
     return evaluate(model, HessianBlocksQuery(of, resolve_wrt(model.graph, wrt), tuple(outputs)), feed)
 
 
+def sparse_derivative(
+    model: Model, of: str, wrt: Sequence[str] | None, feed: Feed, *, is_hessian: bool, outputs: Sequence[str] = ()
+) -> SparseResult:
+    require_blocking()
+    from gradwire_engine.model.sparse_derivatives import SparseMatrix  # It loads SciPy.
+
+    query = (SparseHessianQuery if is_hessian else SparseJacobianQuery)(
+        of, resolve_wrt(model.graph, wrt), tuple(outputs)
+    )
+    matrix = SparseMatrix(model, query, feed)
+    (values, gradients), entries = matrix.evaluate(feed)
+    return SparseResult(
+        values, gradients, CooMatrix(shape=matrix.pattern.shape, row=matrix.row, col=matrix.col, values=entries)
+    )
+
+
 def _read_tangents(graph: Graph, tangents: Mapping[str, object], feed: Feed) -> tuple[dict[Slot, Array], _Shapes]:
     """Return the tangents by slot, and the shape of each at a single point."""
     arrays = {name: read_direction(graph, name, value) for name, value in tangents.items()}
@@ -140,6 +165,9 @@ class _SecondOrder(DerivativeQuery[R]):
         """Return the gradients, and the inputs that they are differentiated by again."""
         y, inputs = self.function(trace)
         return gradients(y, self.cotangent(trace, self.cotangent_shape), inputs), inputs
+
+    def unpack_gradients(self, results: Results) -> dict[str, Array]:
+        return {name: results[gradient_key(name)] for name in self.wrt}
 
 
 @dataclass(frozen=True)
@@ -212,9 +240,6 @@ class _AnyHessian(_SecondOrder[R]):
         """Return the Hessian in the form that the call asks for."""
         raise NotImplementedError
 
-    def unpack_gradients(self, results: Results) -> dict[str, Array]:
-        return {name: results[gradient_key(name)] for name in self.wrt}
-
 
 @dataclass(frozen=True)
 class HessianQuery(_AnyHessian[HessianResult]):
@@ -237,6 +262,32 @@ class HessianBlocksQuery(_AnyHessian[HessianBlocksResult]):
     def unpack(self, results: Results) -> HessianBlocksResult:
         blocks = {first: {second: results[_block_key(first, second)] for second in self.wrt} for first in self.wrt}
         return HessianBlocksResult(self.unpack_values(results), self.unpack_gradients(results), blocks)
+
+
+@dataclass(frozen=True)
+class SparseJacobianQuery(DerivativeQuery[_ValuesAndGradients], MatrixQuery[_ValuesAndGradients]):
+    def matrix_function(self, trace: Trace) -> tuple[Tensor, list[Tensor]]:
+        return self.function(trace)
+
+    def plan(self, trace: Trace) -> Plan:
+        return Plan(trace.values(self.computed()))
+
+    def unpack(self, results: Results) -> _ValuesAndGradients:
+        return self.unpack_values(results), {}
+
+
+@dataclass(frozen=True)
+class SparseHessianQuery(_SecondOrder[_ValuesAndGradients], MatrixQuery[_ValuesAndGradients]):
+    def matrix_function(self, trace: Trace) -> tuple[Tensor, list[Tensor]]:
+        first_order, inputs = self.gradient_function(trace)
+        return flatten_all(first_order), inputs
+
+    def plan(self, trace: Trace) -> Plan:
+        first_order = zip(map(gradient_key, self.wrt), self.gradient_function(trace)[0], strict=True)
+        return Plan(trace.values(self.computed()) | dict(first_order))
+
+    def unpack(self, results: Results) -> _ValuesAndGradients:
+        return self.unpack_values(results), self.unpack_gradients(results)
 
 
 def _block_key(first: str, second: str = "") -> ResultKey:

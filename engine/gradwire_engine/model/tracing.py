@@ -59,6 +59,15 @@ class Query(Generic[R]):
         return {name: results[value_key(name)] for name in self.computed()}
 
 
+@dataclass(frozen=True)
+class MatrixQuery(Query[R]):
+    """A query that `sparse_derivatives` can extend by a Jacobian."""
+
+    def matrix_function(self, trace: "Trace") -> tuple[Tensor, list[Tensor]]:
+        """Return the tensor whose elements are the matrix's rows, and those whose elements are its columns."""
+        raise NotImplementedError
+
+
 class Trace:
     """Expands a graph's nodes into primitives on demand: `trace[name]` is the program's tensor for a node."""
 
@@ -88,10 +97,13 @@ class Trace:
     def __getitem__(self, name: str) -> Tensor:
         return expand([self.graph[name]])[0]
 
+    def expand(self, query: Query[Any]) -> None:
+        """Expand all of a query's nodes at once, which lets a `cond` see which of them are needed anyway."""
+        expand([self.graph[name] for name in (*query.variables(), *query.computed())])
+
     def plan(self, query: Query[Any]) -> Plan:
         """Return the query's plan, with the options that any call may have: `check_finite` and `batch`."""
-        # Expanding all at once lets a `cond` see which nodes the query needs anyway.
-        expand([self.graph[name] for name in (*query.variables(), *query.computed())])
+        self.expand(query)
         if self.binding.check_finite:
             for node in toposort([self.graph[name] for name in query.computed()]):
                 for x in node.outputs:

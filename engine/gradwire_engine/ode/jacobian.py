@@ -6,14 +6,16 @@ band, which takes one directional derivative for each diagonal.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import LimitError
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.primitives import elementwise as e
 from gradwire_engine.primitives.banded import Band, BandFactor, BandSolve
-from gradwire_engine.primitives.base import literal, new_variable
+from gradwire_engine.primitives.base import Placeholder, literal, new_variable
 from gradwire_engine.primitives.function import Function
 from gradwire_engine.primitives.indexing import IndexTable, Iota
 from gradwire_engine.primitives.ordering import ArgSort
@@ -71,9 +73,13 @@ def _find_band(rates: Function, parameter: int, size: int) -> tuple[Band, Array]
         # SciPy takes long to load, and the light client lacks it.
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-        from gradwire_engine.transforms.patterns import jacobian_pattern
+        from gradwire_engine.transforms.patterns import PatternFinder
 
-        if (pattern := jacobian_pattern(rates, parameter)) is not None:
+        variables = [Placeholder("", *x)() for x in rates.parameters]
+        with suppress(LimitError):
+            pattern = PatternFinder(rates(*variables)[0], [variables[parameter]], lambda _: False).find(
+                {}, _MAX_ENTRIES
+            )
             rows, columns = pattern.nonzero()
             for order in (np.arange(size), reverse_cuthill_mckee(pattern)):
                 places = np.argsort(order)

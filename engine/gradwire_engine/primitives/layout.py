@@ -4,6 +4,7 @@ The compiler turns most of these primitives into strided views, so they usually 
 """
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -110,10 +111,10 @@ class Window(Primitive):
         return [self.with_batch_axis(size)(*batch_inputs(node, batches, size))]
 
     def select(self, x: Array) -> Array:
-        """Return the window of a NumPy array."""
-        steps = np.reshape(np.array(self.steps, int), (len(self.shape), x.ndim))
-        indices = np.moveaxis(np.indices(concrete_shape(self.shape)), 0, -1) @ steps + np.array(self.start, int)
-        return np.broadcast_to(x[tuple(np.moveaxis(indices, -1, 0))], indices.shape[:-1])
+        """Return the window of a NumPy array, as a view."""
+        strides = [sum(map(operator.mul, step, x.strides)) for step in self.steps]
+        origin = x[(*(slice(index, None) for index in self.start), ...)]
+        return np.lib.stride_tricks.as_strided(origin, concrete_shape(self.shape), strides, writeable=False)
 
     def with_batch_axis(self, size: int) -> "Window":
         """Return the window that does the same to each of `size` inputs, which lie along a new first axis."""

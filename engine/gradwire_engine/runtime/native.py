@@ -1,4 +1,4 @@
-"""How numba compiles the runtime, and the calling convention of kernels. No other module knows numba's flags.
+"""How numba compiles the runtime, and the calling convention of kernels.
 
 The runner calls every kernel, fixed or generated, as `kernel(arguments, bases, chunk, scratch)`:
 
@@ -15,16 +15,15 @@ or jump.
 """
 
 import hashlib
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numba
 import numpy as np
-import platformdirs
 from numba import types
+
+from gradwire_engine.core.jit import use_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pointer: TypeAlias = Any
@@ -41,21 +40,9 @@ _MAX_SEQUENCE_LENGTH = 1 << 24  # A record's type must give a length. Nothing is
 
 # numba notices an edit only in a function's own file, not in its callees', so the folder is named for all of them.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_CACHE_ROOT = Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("gradwire"))
-_CACHE = _CACHE_ROOT / f"kernels-{hashlib.blake2b(_SOURCES, digest_size=8).hexdigest()}"
+_CACHE = f"kernels-{hashlib.blake2b(_SOURCES, digest_size=8).hexdigest()}"
 # There is no fastmath, because it drops NaN checks, and no reference counting, because kernels allocate nothing.
 _FLAGS = {"error_model": "numpy", "_nrt": False}
-
-
-@contextmanager
-def _use_own_cache() -> Iterator[None]:
-    """Set the cache folder that numba reads as it decorates a function, and then restore the host program's own."""
-    previous = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(_CACHE)
-    try:
-        yield
-    finally:
-        numba.config.CACHE_DIR = previous
 
 
 def native(function: F) -> F:
@@ -66,7 +53,7 @@ def native(function: F) -> F:
 def entry_point(function: F) -> F:
     """Compile a function of int64s that Python calls, and that runs without the GIL."""
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    with _use_own_cache():
+    with use_cache(_CACHE):
         return cast(F, numba.njit(signature, nogil=True, cache=True, **_FLAGS)(function))
 
 
@@ -96,7 +83,7 @@ class FixedKernel:
         self.arguments_type: type = get_type_hints(function)[function.__code__.co_varnames[0]]
         record = numba.from_dtype(_struct_dtype(self.arguments_type))
         signature = types.int64(record, types.CPointer(types.int64), types.int64, types.int64)
-        with _use_own_cache():
+        with use_cache(_CACHE):
             self._compiled = numba.cfunc(signature, cache=True, **_FLAGS)(function)
         self.address: int = self._compiled.address
 

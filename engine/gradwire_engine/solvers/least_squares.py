@@ -1,5 +1,6 @@
 """The `least_squares` job: its request, its result, and its choice of solver."""
 
+import functools
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, FiniteFloat
@@ -35,6 +36,8 @@ class LeastSquares(SearchSettings):
     absolute_sigma: bool = False
     """The residuals are divided by known uncertainties, so errors are not rescaled by their scatter."""
     predict: Predict | None = None
+    covariance: bool = True
+    """Whether the result has the covariance matrix, which is large if there are thousands of parameters."""
 
     def for_trial(self) -> Self:
         return self.model_copy(update={"predict": None})
@@ -62,7 +65,8 @@ class FitResult(SearchResult):
     """The result of a `least_squares` job."""
 
     standard_errors: dict[str, TensorData]
-    covariance: Covariance
+    covariance: Covariance | None = None
+    """Left out on request, or if it would take more than a twelfth of the limit on one tensor."""
     prediction: Prediction | None = None
     rss: Real
     """The plain sum of squares, whatever the penalty."""
@@ -76,7 +80,8 @@ def _create_solver(model: "Model", settings: LeastSquares, state: SolverState | 
     from gradwire_engine.solvers.search.fitter import Fitter
     from gradwire_engine.solvers.search.multistart import MultiStart
 
-    return MultiStart(Fitter, model, settings, state) if settings.starts else Fitter(model, settings, state)
+    create = functools.partial(Fitter, may_be_sparse=True)
+    return MultiStart(create, model, settings, state) if settings.starts else create(model, settings, state)
 
 
 KIND = JobKind(LeastSquares, FitResult, _create_solver, total_is_limit=True)

@@ -55,6 +55,20 @@ def jacobian_matrix(y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     return map_points([column], [direction], columns, lambda indices: [basis_vectors(indices, direction)])[0].T
 
 
+def compressed_jacobian(y: Tensor, inputs: Sequence[Tensor], colours: Tensor, count: int, *, reverse: bool) -> Tensor:
+    """Return the sum of the Jacobian's columns of each colour, or with `reverse` of its rows, along a first axis."""
+    seed = new_variable(flatten_all([y] if reverse else inputs))
+    if reverse:
+        product = flatten_all(gradients(y, reshape(seed, y.shape), inputs))
+    else:
+        product = flatten_all([directional_derivative(y, inputs, unflatten_as(seed, inputs))])
+
+    def seeds(indices: Tensor | None) -> list[Tensor]:
+        return [cast((Iota(count)() if indices is None else indices)[:, None] == colours, seed.dtype)]
+
+    return map_points([product], [seed], count, seeds)[0]
+
+
 def count_elements(x: Tensor) -> int:
     return math.prod(concrete_shape(x.shape))
 

@@ -34,6 +34,7 @@ from gradwire_server.protocol.problems import Problem
 NodeData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Node"})]
 Tensors: TypeAlias = dict[str, TensorData]
 Gradients: TypeAlias = dict[str, Annotated[Any, WithJsonSchema({"x-schema": "Gradient"})]]
+Matrix: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Matrix"})]
 SESSION_ID = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 SessionId: TypeAlias = Annotated[str, Field(pattern=SESSION_ID)]
 JobStatus: TypeAlias = Literal["running", "done", "failed", "cancelled"]
@@ -227,6 +228,8 @@ class DirectionalRequest(_Derivative):
 class MatrixRequest(CheckRequest):
     flat: bool = False
     """Reply with one `matrix`, whose columns are the elements of `wrt` in order."""
+    sparse: bool = False
+    """Reply with that `matrix` in sparse form. Its pattern does not depend on the parameters' values."""
 
 
 class EvaluateRequest(CallSettings, GraphDocument):
@@ -240,6 +243,7 @@ class EvaluateRequest(CallSettings, GraphDocument):
     cotangent: TensorData = None
     tangents: Tensors | None = None
     flat: bool | None = None
+    sparse: bool | None = None
 
 
 class StepRequest(CallSettings):
@@ -280,14 +284,14 @@ class JacobianReply(ComputedReply):
     values: Tensors
     jacobians: Tensors | None = None
     """For each node in `wrt`, a tensor with the axes of `of` and then that node's axes."""
-    matrix: TensorData = None
+    matrix: Matrix = None
 
 
 class HessianReply(ComputedReply):
     values: Tensors
     gradients: Tensors
     hessians: dict[str, Tensors] | None = None
-    matrix: TensorData = None
+    matrix: Matrix = None
 
 
 class CheckReply(ComputedReply):

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel
 
-from gradwire_engine.core.arrays import NUMBER_WORDS, SparseGradient
+from gradwire_engine.core.arrays import NUMBER_WORDS, CooMatrix, SparseGradient
 from gradwire_engine.core.dtypes import DTYPES
 from gradwire_engine.graph.catalogue import CatalogueEntry, catalogue_entries
 from gradwire_engine.graph.declarations import MAX_NAME_LENGTH
@@ -70,6 +70,8 @@ def tensor_schemas() -> dict[str, Schema]:
         "Tensor": {"anyOf": [reference("Element"), reference("TensorList"), reference("PackedTensor")]},
         "Gradient": {"anyOf": [reference("Tensor"), reference("SparseGradient")]},
         "SparseGradient": schema_of(SparseGradient),
+        "Matrix": {"anyOf": [reference("Tensor"), reference("CooMatrix")]},
+        "CooMatrix": schema_of(CooMatrix),
         "TensorList": lists,
         "PackedTensor": closed_object(packed, list(packed), "Little-endian bytes in row-major order"),
     }

@@ -36,6 +36,11 @@ def hvp(model: Model, request: m.DirectionalRequest) -> m.HvpReply:
 
 def jacobian(model: Model, request: m.MatrixRequest) -> m.JacobianReply:
     feed = model.feed(request)
+    if request.sparse:
+        found = derivatives.sparse_derivative(
+            model, request.of, request.wrt, feed, is_hessian=False, outputs=request.outputs
+        )
+        return m.JacobianReply(values=found.values, matrix=found.matrix)
     if request.flat:
         values, matrix = derivatives.jacobian(model, request.of, request.wrt, feed, outputs=request.outputs)
         return m.JacobianReply(values=values, matrix=matrix)
@@ -45,6 +50,11 @@ def jacobian(model: Model, request: m.MatrixRequest) -> m.JacobianReply:
 
 def hessian(model: Model, request: m.MatrixRequest) -> m.HessianReply:
     feed = model.feed(request)
+    if request.sparse:
+        found = derivatives.sparse_derivative(
+            model, request.of, request.wrt, feed, is_hessian=True, outputs=request.outputs
+        )
+        return m.HessianReply(values=found.values, gradients=found.gradients, matrix=found.matrix)
     if request.flat:
         flat = derivatives.hessian(model, request.of, request.wrt, feed, outputs=request.outputs)
         return m.HessianReply(values=flat.values, gradients=flat.gradients, matrix=flat.matrix)

@@ -12,10 +12,12 @@ from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.cancellation import NEVER_CANCELLED, Cancelled
 from gradwire_engine.core.context import CallContext, current_context
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GradwireError, GraphError, attach_node
+from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, attach_node
 from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.memory import allocate, check_bytes, freeze
-from gradwire_engine.model.feed import Feed
+from gradwire_engine.model.feed import NO_EXTRAS, Extras, Feed
+from gradwire_engine.model.sparse_derivatives import SparseMatrix
+from gradwire_engine.model.tracing import MatrixQuery
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import resolve_wrt, used_parameters
 from gradwire_engine.solvers.base import Outcome, Progress, SaveIfDue, Solver, SolverState, WriteLockFactory
@@ -25,6 +27,9 @@ from gradwire_engine.solvers.search.variables import Variables
 
 R = TypeVar("R", bound=SearchResult)
 T = TypeVar("T")
+
+_MAX_ALWAYS_DENSE = 200  # variables
+_MAX_DENSITY = 0.1
 
 
 class Termination(NamedTuple):
@@ -174,6 +179,17 @@ class Search(Solver, Generic[R]):
         """Raise if `count` float64 matrices, with a row and a column for each variable, would pass the memory limit."""
         size = len(self.best_point)
         check_bytes(count * 8 * size**2, f"this method, on {size:,} elements,")
+
+    def can_hold_dense_matrices(self, count: int) -> bool:
+        return count * 8 * len(self.best_point) ** 2 <= current_context().limits.tensor_bytes
+
+    def find_sparse(self, query: MatrixQuery[T], extras: Extras = NO_EXTRAS) -> SparseMatrix[T] | None:
+        """Return the query's matrix in sparse form, if it is large and sparse enough for that to pay."""
+        if len(self.best_point) > _MAX_ALWAYS_DENSE:
+            with suppress(LimitError):
+                matrix = SparseMatrix(self.model, query, self.feed_at(self.best_point), extras, _MAX_DENSITY)
+                return matrix if matrix.passes <= len(self.best_point) / 2 else None
+        return None
 
     def store_best_point(self, write_lock: WriteLockFactory) -> dict[str, Array]:
         """Assign the best point to the model's parameters, and return them."""

@@ -14,7 +14,7 @@ from gradwire_engine.solvers.search.uncertainty import JacobianSvd
 
 _MAX_RESCALED_VARIABLES = 8
 _POWERS_OF_TEN = 10.0 ** np.arange(-20, 21)
-_MIN_RELIABLE_LOSS = 1e-290
+MIN_RELIABLE_LOSS = 1e-290
 """A smaller sum of squares may have underflowed."""
 _DIVERGENCE_FACTOR = 1e4
 """A variable that has grown by this factor, and has lost its effect, is taken to be on its way to infinity."""
@@ -23,8 +23,8 @@ _DIVERGENCE_FACTOR = 1e4
 def check_fit(end: Linearization, start: Linearization, linearize: Linearize, tolerance: float) -> Finding:
     """Test whether a search that began at `start` has reached a minimum at `end`."""
     objective, current = end.objective, end.evaluated
-    if end.loss < _MIN_RELIABLE_LOSS:
-        return Finding(_judge_zero_loss(end, start), current)
+    if end.loss < MIN_RELIABLE_LOSS:
+        return Finding(judge_zero_loss(end, start), current)
 
     def evaluate_projected(point: Array) -> EvaluatedPoint:
         trial = project(linearize, point)
@@ -80,11 +80,11 @@ def _rescaled_points(end: Linearization, start: Linearization) -> Iterator[Array
             yield np.where(np.arange(len(end.point)) == k, value, end.point)
 
 
-def _judge_zero_loss(end: Linearization, start: Linearization) -> Verdict:
+def judge_zero_loss(end: Linearization, start: Linearization) -> Verdict:
     """Tell an exact fit from a sum of squares that has merely underflowed."""
     if np.hypot.reduce(end.residuals) <= 100 * end.objective.eps * abs(end.point) @ end.column_norms:
         return Verdict.OPTIMAL
-    if start.loss < _MIN_RELIABLE_LOSS:
+    if start.loss < MIN_RELIABLE_LOSS:
         return Verdict.IMPRECISE
     has_diverged = optimality.is_no_higher_beyond(end.objective, start.point, end.point, end.loss)
     return Verdict.DIVERGED if has_diverged else Verdict.OPTIMAL

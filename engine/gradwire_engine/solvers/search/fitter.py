@@ -2,32 +2,35 @@
 
 import functools
 import math
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, NonFiniteError, attach_node
+from gradwire_engine.core.errors import GraphError, LimitError, NonFiniteError, attach_node
+from gradwire_engine.core.memory import check_bytes
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import backward, evaluate, forward
 from gradwire_engine.model.settings import CallSettings
 from gradwire_engine.solvers.base import SolverState, WriteLockFactory
-from gradwire_engine.solvers.least_squares import Covariance, FitResult, LeastSquares
+from gradwire_engine.solvers.least_squares import FitResult, LeastSquares, Penalty
 from gradwire_engine.solvers.search.base import Search, Termination
 from gradwire_engine.solvers.search.fit_optimality import check_fit
 from gradwire_engine.solvers.search.gauss_newton import Linearization, triangularize
-from gradwire_engine.solvers.search.inference import predict, summarize
+from gradwire_engine.solvers.search.inference import DENSE_MATRICES, predict, report_covariance, summarize
 from gradwire_engine.solvers.search.levenberg_marquardt import iterate, project
 from gradwire_engine.solvers.search.optimality import EvaluatedPoint, Verdict
 from gradwire_engine.solvers.search.penalties import ROBUST_LOSSES
-from gradwire_engine.solvers.search.residuals import ResidualsQuery, ResidualsResult
-from gradwire_engine.solvers.search.uncertainty import JacobianSvd, Uncertainty
+from gradwire_engine.solvers.search.residuals import ResidualsQuery, ResidualsResult, SparseResidualsQuery
+from gradwire_engine.solvers.search.sparse_steps import SparseLinearization, SparseResiduals
+from gradwire_engine.solvers.search.uncertainty import Information, JacobianSvd, SparseInformation, Uncertainty
 
 _MAX_RESTARTS = 30
 _MAX_SECOND_ATTEMPT_ITERATIONS = 2000
-_DENSE_MATRICES = 12
-"""About how many square matrices a fit holds at once."""
+_MAX_VARIABLES_FOR_DENSE_RETRY = 1500
 _MAX_PENALTY_SCALE = 1e100
 """A larger scale would act no differently, and its square would overflow."""
 
@@ -49,15 +52,18 @@ class Inference(NamedTuple):
 
 
 class Fitter(Search[FitResult]):
-    def __init__(self, model: Model, settings: LeastSquares, state: SolverState | None = None) -> None:
+    def __init__(
+        self, model: Model, settings: LeastSquares, state: SolverState | None = None, *, may_be_sparse: bool = False
+    ) -> None:
         super().__init__(model, settings, settings.residuals, state)
-        self.check_dense_matrices(_DENSE_MATRICES)
         self._settings = settings
         self._robust_loss = ROBUST_LOSSES.get(settings.penalty)
         self._penalty_scale = min(settings.penalty_scale, _MAX_PENALTY_SCALE)
         self._query = ResidualsQuery(
             settings.residuals, self.variables.names, (), settings.penalty, self._penalty_scale
         )
+        self._sparse = self._find_sparse_residuals(settings.penalty) if may_be_sparse else None
+        self.check_dense_matrices(0 if self._sparse else DENSE_MATRICES)
         self._none_linear = np.zeros(len(self.best_point), bool)
         self._observations = 0
         self._start = self._linearize_start()
@@ -66,7 +72,15 @@ class Fitter(Search[FitResult]):
             inputs = {**self.feed.inputs, **settings.predict.inputs}
             self._prediction_feed = model.feed(CallSettings(inputs=inputs, seed=settings.seed))
             # A mistake in `predict` should fail the request now, and not the job after its search.
-            forward(model, [settings.predict.of], self.feed_at(self.best_point, self._prediction_feed))
+            (value,) = forward(
+                model, [settings.predict.of], self.feed_at(self.best_point, self._prediction_feed)
+            ).values()
+            check_bytes(8 * value.size * len(self.best_point), "the Jacobian of the prediction")
+
+    def _find_sparse_residuals(self, penalty: Penalty) -> SparseResiduals | None:
+        query = SparseResidualsQuery(self._settings.residuals, self.variables.names, (), penalty, self._penalty_scale)
+        matrix = self.find_sparse(query)
+        return matrix and SparseResiduals(self, matrix)
 
     def _linearize_start(self) -> Linearization:
         """Linearize at the starting point. If it is not finite, raise an error that names the node at fault."""
@@ -85,6 +99,8 @@ class Fitter(Search[FitResult]):
 
     def solve(self) -> Verdict:
         """Search with variable projection. If the result is doubtful, search again from the start without it."""
+        if self._sparse and (verdict := self._solve_sparse()):
+            return verdict
         is_free = self.variables.is_free
         is_linear = self._query.find_linear_elements(self.model, self.feed_at(self.best_point), is_free)[is_free]
         best = self._attempt(is_linear, self.best_point)
@@ -99,6 +115,22 @@ class Fitter(Search[FitResult]):
                 best = second
         self._set_best(best.end)
         return best.verdict
+
+    def _solve_sparse(self) -> Verdict | None:
+        """Return None if the dense solver, which resolves twice as many digits, should go on from a doubtful result."""
+        end, verdict, _ = self._attempt(self._none_linear, self.best_point)
+        assert isinstance(end, SparseLinearization)
+        self._set_best(end)
+        if len(end.point) > _MAX_VARIABLES_FOR_DENSE_RETRY or not self.can_hold_dense_matrices(DENSE_MATRICES):
+            return verdict
+        if verdict not in (Verdict.IMPRECISE, Verdict.NONSMOOTH) and end.information.is_resolved:
+            return verdict
+        sparse, self._sparse = self._sparse, None
+        with suppress(LimitError):
+            self._set_best(self._linearize_start())
+            return None
+        self._sparse = sparse
+        return verdict
 
     def _attempt(self, is_linear: Array, point: Array, max_iterations: float = math.inf) -> _Attempt:
         """Run Levenberg-Marquardt from `point`, and restart it whenever the tests find a lower point."""
@@ -116,7 +148,10 @@ class Fitter(Search[FitResult]):
                     return _Attempt(current, Verdict.IMPROVABLE, passed_pole=False)
                 linear_term_sizes.append(float(abs(current.point[is_linear]) @ current.column_norms[is_linear]))
                 self.count_iteration()
-            finding = check_fit(current, start, linearize, self.tolerance)
+            if isinstance(current, SparseLinearization):
+                finding = current.check(start, self.tolerance)
+            else:
+                finding = check_fit(current, start, linearize, self.tolerance)
             if finding.verdict is not Verdict.IMPROVABLE:
                 break
             restart = project(linearize, finding.best.point)
@@ -131,6 +166,10 @@ class Fitter(Search[FitResult]):
         return linearization.evaluated if linearization else EvaluatedPoint.undefined(point)
 
     def _linearize(self, is_linear: Array, point: Array) -> Linearization | None:
+        if self._sparse:
+            found = self._sparse.linearize(point)
+            self._observations = len(found.residuals) if found else self._observations
+            return found
         result = self.try_at(point, functools.partial(self._run_query, self._query))
         if result is None or not math.isfinite(result.loss):
             return None
@@ -150,39 +189,52 @@ class Fitter(Search[FitResult]):
 
     def infer(self, *, may_run_model: bool = True) -> Inference:
         settings = self._settings
-        triangle, rss = self._best.jacobian, self.best_loss
-        unweighted = None
-        if self._robust_loss and may_run_model:  # the statistics need the residuals without the search's weights
-            query = ResidualsQuery(settings.residuals, self.variables.names, ())
-            unweighted = self._run_query(query, self.feed_at(self.best_point))
-            triangle = triangularize(unweighted.residuals, unweighted.transposed_jacobian).jacobian
-            rss = unweighted.loss
-        svd = JacobianSvd(np.nan_to_num(triangle, nan=0, posinf=0, neginf=0), self.eps)
-        dof = self._observations - svd.rank
+        is_reweighted = self._robust_loss is not None and may_run_model
+        end = self._linearize_unweighted() if is_reweighted else self._best
+        information: Information
+        if isinstance(end, SparseLinearization):
+            information = end.information
+        else:
+            information = JacobianSvd(np.nan_to_num(end.jacobian, nan=0, posinf=0, neginf=0), self.eps)
+        rss, dof = end.loss, self._observations - information.rank
 
         warnings: list[str] = []
-        if unweighted is not None:
-            variance = self._robust_variance(unweighted.residuals, svd.rank)
-            warnings += self._penalty_scale_warnings(unweighted.residuals, svd.rank)
+        if isinstance(information, SparseInformation):
+            warnings += information.warnings
+        if is_reweighted:
+            name = settings.residuals
+            residuals = forward(self.model, [name], self.feed_at(self.best_point))[name].ravel().astype(float)
+            variance = self._robust_variance(residuals, information.rank)
+            warnings += self._penalty_scale_warnings(residuals, information.rank)
         elif self._robust_loss:
             variance = rss = math.nan
         elif settings.absolute_sigma:
             variance = 1.0
         else:
             variance = rss / dof if dof else math.inf
-        return Inference(Uncertainty(svd, variance, None if settings.absolute_sigma else dof), rss, dof, warnings)
+        return Inference(
+            Uncertainty(information, variance, None if settings.absolute_sigma else dof), rss, dof, warnings
+        )
+
+    def _linearize_unweighted(self) -> Linearization:
+        """The statistics need the residuals without the weights that the search gave them under a robust penalty."""
+        sparse = self._sparse and self._find_sparse_residuals("linear")
+        if sparse:
+            return sparse.linearize(self.best_point) or self._best
+        result = self._run_query(ResidualsQuery(self._query.of, self._query.wrt, ()), self.feed_at(self.best_point))
+        residuals, triangle = triangularize(result.residuals, result.transposed_jacobian)
+        return replace(self._best, loss=result.loss, residuals=residuals, jacobian=triangle)
 
     def report(self, termination: Termination, write_lock: WriteLockFactory, *, may_run_model: bool) -> FitResult:
         uncertainty, rss, dof, warnings = self.infer(may_run_model=may_run_model)
-        labels = self.variables.labels()
-        summary = summarize(self, uncertainty, labels)
+        summary = summarize(self, uncertainty, self.variables.label)
         prediction = None
         if may_run_model and (request := self._settings.predict):
             prediction = predict(self, uncertainty, request.of, self._prediction_feed, request.level)
         return FitResult(
             parameters=self.store_best_point(write_lock),
             standard_errors=self.variables.unflatten(summary.standard_errors, fill=0.0),
-            covariance=Covariance(names=labels, matrix=uncertainty.covariance()),
+            covariance=report_covariance(self, uncertainty.covariance, self._settings.covariance),
             prediction=prediction,
             rss=rss,
             dof=dof,

@@ -6,7 +6,7 @@ That changes no step, and it makes the rest of the work independent of the numbe
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize
@@ -45,8 +45,8 @@ class Linearization:
     does not make every decrease look small."""
     residuals: Array
     """`Q.T @ r`, which is the part of the residuals that a step can change."""
-    jacobian: Array
-    """The triangular factor R."""
+    jacobian: Any
+    """The triangular factor R. A subclass holds a sparse matrix here."""
 
     @property
     def evaluated(self) -> EvaluatedPoint:

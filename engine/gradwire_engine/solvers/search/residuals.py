@@ -12,9 +12,10 @@ from gradwire_engine.model.execution import get_binding, get_dependencies
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import DerivativeQuery
-from gradwire_engine.model.tracing import Results, Trace
+from gradwire_engine.model.tracing import MatrixQuery, Results, Trace
 from gradwire_engine.ops.arithmetic import minimum
 from gradwire_engine.ops.reductions import sum
+from gradwire_engine.primitives.base import literal
 from gradwire_engine.primitives.elementwise import cast
 from gradwire_engine.solvers.least_squares import Penalty
 from gradwire_engine.solvers.search.penalties import ROBUST_LOSSES
@@ -23,6 +24,7 @@ from gradwire_engine.transforms.linearity import find_linear_elements
 
 _RESIDUALS = ResultKey("residuals")
 _JACOBIAN = ResultKey("jacobian")
+_WEIGHTS = ResultKey("weights")
 _LOSS = ResultKey("loss")
 _CAPPED_RSS = ResultKey("capped rss")
 
@@ -54,15 +56,8 @@ class ResidualsQuery(DerivativeQuery[ResidualsResult]):
         """Return the tensors for the fields of a `ResidualsResult`."""
         output, parameters = self.function(trace)
         flat = flatten_all([output])
-        r = cast(flat, "float64")
-        jacobian = cast(jacobian_matrix(flat, parameters).T, "float64")
-        loss = capped_rss = sum(r**2)
-        if robust := ROBUST_LOSSES.get(self.penalty):
-            loss = self.scale**2 * sum(robust.loss(r / self.scale))
-            root_weights = robust.weight(r / self.scale) ** 0.5
-            r, jacobian = r * root_weights, jacobian * root_weights
-            capped_rss = sum(minimum(r**2, self.scale**2))
-        return r, jacobian, loss, capped_rss
+        r, root_weights, loss, capped_rss = _reweight(flat, self.penalty, self.scale)
+        return r, cast(jacobian_matrix(flat, parameters).T, "float64") * root_weights, loss, capped_rss
 
     def unpack(self, results: Results) -> ResidualsResult:
         loss, capped_rss = float(results[_LOSS]), float(results[_CAPPED_RSS])
@@ -74,3 +69,33 @@ class ResidualsQuery(DerivativeQuery[ResidualsResult]):
             trace = Trace(model.graph, get_dependencies(model.graph, self), get_binding(model, self, feed))
             with use_scope(trace.scope):
                 return find_linear_elements(*self.function(trace), is_free)
+
+
+@dataclass(frozen=True)
+class SparseResidualsQuery(
+    DerivativeQuery[tuple[Array, Array, float, float]], MatrixQuery[tuple[Array, Array, float, float]]
+):
+    """Like `ResidualsQuery`, with the weights of the Jacobian's rows in place of the Jacobian."""
+
+    penalty: Penalty = "linear"
+    scale: float = 1.0
+
+    def matrix_function(self, trace: Trace) -> tuple[Tensor, list[Tensor]]:
+        return self.function(trace)
+
+    def plan(self, trace: Trace) -> Plan:
+        reweighted = _reweight(flatten_all([trace[self.of]]), self.penalty, self.scale)
+        return Plan(dict(zip((_RESIDUALS, _WEIGHTS, _LOSS, _CAPPED_RSS), reweighted, strict=True)))
+
+    def unpack(self, results: Results) -> tuple[Array, Array, float, float]:
+        return results[_RESIDUALS], results[_WEIGHTS], float(results[_LOSS]), float(results[_CAPPED_RSS])
+
+
+def _reweight(residuals: Tensor, penalty: Penalty, scale: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the weighted residuals, their factors, the loss, and the capped sum of squares."""
+    r = cast(residuals, "float64")
+    if (robust := ROBUST_LOSSES.get(penalty)) is None:
+        rss = sum(r**2)
+        return r, literal(1, "float64"), rss, rss
+    root_weights = robust.weight(r / scale) ** 0.5
+    return r * root_weights, root_weights, scale**2 * sum(robust.loss(r / scale)), sum(minimum(r**2, scale**2))

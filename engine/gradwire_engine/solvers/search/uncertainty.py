@@ -1,12 +1,31 @@
 """How well the data determine a fit's variables: the Jacobian's rank, the covariance, and standard errors."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 from scipy import special
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.solvers.search.gauss_newton import column_norms
+from gradwire_engine.solvers.search.optimality import SEED
+from gradwire_engine.sparsity.cholesky import Elimination, Factor, Matrix
+
+MAX_FACTOR_WORK = 2e10
+"""A sparse factorisation with more multiplications would take over a quarter of a minute."""
+
+
+class Information(Protocol):
+    """A decomposition of `J.T @ J`, or of a negative log-likelihood's Hessian. Its inverse is the covariance."""
+
+    rank: int
+    is_undetermined: Array
+
+    def inverse(self, factor: float) -> Array:
+        """Return the inverse times `factor^2`. The entries of undetermined variables mean nothing."""
+
+    def deviations(self, gradients: Array | None) -> Array:
+        """Return `sqrt(g @ inverse @ g)` for each row `g`, or for each variable. It is infinite if undetermined."""
 
 
 class JacobianSvd:
@@ -28,20 +47,101 @@ class JacobianSvd:
         """A unit vector's component in the null space is rounding, unless it is longer than this."""
         self.is_undetermined: Array = np.linalg.norm(self.null_space, axis=1) > self.null_tolerance
 
+    def inverse(self, factor: float) -> Array:
+        root, scales = self.row_space / self.singular_values, factor / self.column_norms
+        return np.asarray(root @ root.T * scales * scales[:, None])
 
-class Uncertainty:
-    """The covariance `variance * pinv(J.T @ J)` of the variables, and what follows from it.
+    def deviations(self, gradients: Array | None) -> Array:
+        scaled = (np.eye(len(self.column_norms)) if gradients is None else gradients) / self.column_norms
+        is_undetermined = _row_norms(scaled @ self.null_space) > self.null_tolerance * _row_norms(scaled)
+        return np.where(is_undetermined, math.inf, _row_norms(scaled @ (self.row_space / self.singular_values)))
 
-    A quantity that changes along the Jacobian's null space has an infinite standard error.
+
+class SparseInformation:
+    """A sparse matrix with a unit diagonal, which is the information divided by `outer(norms, norms)`.
+
+    It is factorised with a tiny ridge. A quantity is undetermined if its variance changes with that ridge. Without a
+    system, or if the matrix is not positive, every variance is NaN.
     """
 
-    def __init__(self, svd: JacobianSvd, variance: float, dof: int | None) -> None:
+    def __init__(
+        self, system: tuple[Elimination, Matrix] | None, norms: Array, eps: float, root: "Matrix | None" = None
+    ) -> None:
+        """If the matrix is `root.T @ root`, that tells redundancy from weakness more finely."""
+        self._norms, self._factors, ridge = norms, list[Factor](), _ridge(eps)
+        variances, nullities = [], [0.0]
+        for shift in (ridge, 10 * ridge):
+            factor = system and Factor(*system, np.full(len(norms), shift))
+            if factor is None or not factor.is_positive:
+                break
+            self._factors.append(factor)
+            variances.append(factor.inverse_diagonal())
+            nullities.append(shift * variances[-1].sum())  # Each eigenvalue adds `shift / (eigenvalue + shift)`.
+            if nullities[-1] < 0.01:
+                break
+        self._deviations = _compare_variances(variances, len(norms)) / norms
+        self.is_undetermined = np.isinf(self._deviations)
+        nullity = nullities[:2][-1]
+        self.rank = len(norms) - round(nullity)
+        self.is_resolved = bool(variances) and nullities[-1] - nullity < 0.1 + 0.02 * nullity
+        """Whether every eigenvalue is either clearly above the ridge, or as far below it as redundancy puts one."""
+        if self.is_resolved and self.rank < len(norms) and root is not None:
+            flat = np.random.default_rng(SEED).standard_normal(len(norms))
+            for _ in range(3):  # inverse iteration
+                flat = self._factors[0].solve(flat / np.linalg.norm(flat))
+            self.is_resolved = bool(np.linalg.norm(root @ flat) <= eps**0.6 * np.linalg.norm(flat))
+
+    @property
+    def warnings(self) -> list[str]:
+        if not self._factors:
+            return ["there are no standard errors, since the information matrix is too large or not positive"]
+        return (
+            [] if self.is_resolved else ["the problem is too ill-conditioned for exact standard errors; add a penalty"]
+        )
+
+    def inverse(self, factor: float) -> Array:
+        scales = factor / self._norms
+        matrix = self._factors[0].solve(np.diag(scales)) if self._factors else np.full((len(scales),) * 2, math.nan)
+        matrix *= scales
+        return matrix
+
+    def deviations(self, gradients: Array | None) -> Array:
+        if gradients is None:
+            return np.asarray(self._deviations)
+        scaled = gradients / self._norms
+        return _compare_variances(
+            [(scaled * factor.solve(scaled)).sum(axis=1) for factor in self._factors], len(scaled)
+        )
+
+
+def factor_with_ridge(elimination: Elimination, matrix: Matrix, shift: Array, eps: float) -> Factor | None:
+    """Factorise a semidefinite matrix with a unit diagonal, adding as little as rounding allows."""
+    factors = (Factor(elimination, matrix, shift + _ridge(eps) * 100**attempt) for attempt in range(4))
+    return next((factor for factor in factors if factor.is_positive), None)
+
+
+def _ridge(eps: float) -> float:
+    return float(max(1e-13, eps**1.5))
+
+
+def _compare_variances(variances: list[Array], count: int) -> Array:
+    """Return the standard deviations under the smallest ridge, or infinity where the largest lowers them."""
+    if not variances:
+        return np.full(count, math.nan)
+    return np.where(variances[0] > 1.25 * variances[-1], math.inf, np.sqrt(variances[0]))
+
+
+class Uncertainty:
+    """The covariance `variance * pinv(information)` of the variables, and what follows from it.
+
+    A quantity that changes along the information's null space has an infinite standard error.
+    """
+
+    def __init__(self, information: Information, variance: float, dof: int | None) -> None:
         """`variance` is that of one residual. `dof` is None if the variance is known rather than estimated."""
-        self._svd, self.variance = svd, variance
-        self.rank, self.is_undetermined = svd.rank, svd.is_undetermined
+        self._information, self.variance = information, variance
+        self.rank, self.is_undetermined = information.rank, information.is_undetermined
         self.dof = dof
-        self._standard_deviation = math.sqrt(variance)
-        self._covariance_root = svd.row_space / svd.singular_values
 
     @classmethod
     def from_hessian(cls, hessian: Array, is_at_bound: Array, eps: float) -> "Uncertainty":
@@ -57,19 +157,15 @@ class Uncertainty:
         return cls(JacobianSvd(np.sqrt(values)[:, None] * vectors.T * roots, eps), 1.0, None)
 
     def covariance(self) -> Array:
-        scales = self._standard_deviation / self._svd.column_norms
-        matrix: Array = self._covariance_root @ self._covariance_root.T * scales * scales[:, None]
-        undetermined = self._svd.is_undetermined
+        matrix, undetermined = self._information.inverse(math.sqrt(self.variance)), self.is_undetermined
         matrix[undetermined, :] = matrix[:, undetermined] = math.nan
         matrix[undetermined, undetermined] = math.inf
         return matrix
 
-    def standard_errors(self, gradients: Array) -> Array:
-        """Return the standard errors of some quantities by the delta method, given a row of gradients for each."""
-        scaled = gradients / self._svd.column_norms
-        is_undetermined = _row_norms(scaled @ self._svd.null_space) > self._svd.null_tolerance * _row_norms(scaled)
-        errors = self._standard_deviation * _row_norms(scaled @ self._covariance_root)
-        return np.where(is_undetermined, math.inf, errors)
+    def standard_errors(self, gradients: Array | None = None) -> Array:
+        """Return the variables' errors, or by the delta method those of quantities with these rows of gradients."""
+        deviations = self._information.deviations(gradients)
+        return np.where(np.isinf(deviations), math.inf, math.sqrt(self.variance) * deviations)
 
     def critical_value(self, level: float) -> float:
         """Return how many standard errors a two-sided confidence interval of this level reaches to each side."""

@@ -31,6 +31,7 @@ class Variables:
         """A mask over all the parameters' elements, flattened and concatenated."""
         if not self.is_free.any():
             raise GraphError("there is no parameter to solve for", code="no_parameters")
+        self._free_elements = np.flatnonzero(self.is_free)
         self._all_elements = self._concatenate(parameters).clip(low, high)
         self.start: Array = self._all_elements[self.is_free]
         self.low: Array = low[self.is_free]
@@ -66,6 +67,12 @@ class Variables:
             for index in np.ndindex(shape)
         )
         return list(itertools.compress(labels, self.is_free))
+
+    def label(self, variable: int) -> str:
+        """Return one of the `labels`, without the cost of all."""
+        element = int(self._free_elements[variable])
+        name = next(name for name, part in self.slices.items() if element < part.stop)
+        return label_element(name, [*map(int, np.unravel_index(element - self.slices[name].start, self.shapes[name]))])
 
     def _concatenate(self, arrays: Mapping[str, Array]) -> Array:
         return np.concatenate([np.asarray(arrays[name], float).ravel() for name in self.names])

@@ -23,7 +23,7 @@ from gradwire_engine.solvers.search.base import Termination, is_undefined_point
 from gradwire_engine.solvers.search.fitter import Fitter
 from gradwire_engine.solvers.search.minimizer import Minimizer
 from gradwire_engine.solvers.search.multistart import MultiStart
-from gradwire_engine.solvers.search.uncertainty import Uncertainty
+from gradwire_engine.solvers.search.uncertainty import Uncertainty, decompose_hessian
 
 Bounds: TypeAlias = Mapping[str, tuple[Array, Array]]
 
@@ -50,10 +50,8 @@ class Solution(NamedTuple):
         search = self.search
         if isinstance(search, Fitter):
             return search.infer().uncertainty
-        point = search.best_point
-        return Uncertainty.from_hessian(
-            search.hessian_at(point), (point <= search.low) | (point >= search.high), search.eps
-        )
+        information = decompose_hessian(search.hessian_at(search.best_point), search.is_at_bound(), search.eps)
+        return Uncertainty(information, 1.0, None)
 
 
 class Estimator:
@@ -165,6 +163,6 @@ class Estimator:
         fields = {"wrt": self.parameters.free, "inputs": start, "bounds": bounds, "seed": 0}
         fields |= {"max_iterations": max_iterations, "tolerance": settings.tolerance}
         if self.model.is_likelihood:
-            return Minimize.read({"loss": LOSS, **fields})
+            return Minimize.read({"loss": LOSS, "method": "L-BFGS-B", **fields})
         fields |= {"penalty": settings.penalty, "penalty_scale": settings.penalty_scale}
         return LeastSquares.read({"residuals": RESIDUALS, "absolute_sigma": self.model.is_absolute, **fields})

@@ -19,9 +19,9 @@ from gradwire_engine.fitting.validation import check_fit
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend
 from gradwire_engine.model.queries import forward
-from gradwire_engine.solvers.least_squares import Covariance
 from gradwire_engine.solvers.search.fitter import Fitter
 from gradwire_engine.solvers.search.inference import predict, summarize
+from gradwire_engine.solvers.search.schemas import Covariance
 
 _MAX_NAMED_DIFFERENCES = 4
 _LIMITS = "use profile intervals, or add a prior or a bound"

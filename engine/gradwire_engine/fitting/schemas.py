@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.validation import ReplySchema, StrictSchema
 from gradwire_engine.solvers.base import Fraction, Real
-from gradwire_engine.solvers.least_squares import Covariance, FitResult, Penalty, Prediction
-from gradwire_engine.solvers.search.schemas import Bounds, MaxIterations, Tolerance
+from gradwire_engine.solvers.least_squares import FitResult, Penalty, Prediction
+from gradwire_engine.solvers.search.schemas import Bounds, Covariance, MaxIterations, Tolerance
 
 Intervals: TypeAlias = Literal["wald", "profile"]
 Method: TypeAlias = Literal["least squares", "maximum likelihood", "maximum a posteriori"]

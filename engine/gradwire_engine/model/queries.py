@@ -176,9 +176,9 @@ def resolve_wrt(graph: Graph, wrt: Sequence[str] | None) -> tuple[str, ...]:
     return graph.trainable if wrt is None else tuple(dict.fromkeys(wrt))
 
 
-def used_parameters(graph: Graph, name: str) -> tuple[str, ...]:
-    """Return the trainable parameters that a node is computed from."""
-    used = set(get_dependencies(graph, ForwardQuery((name,))).leaves)
+def used_parameters(graph: Graph, *names: str) -> tuple[str, ...]:
+    """Return the trainable parameters that some nodes are computed from."""
+    used = set(get_dependencies(graph, ForwardQuery(names)).leaves)
     return tuple(parameter for parameter in graph.trainable if parameter in used)
 
 

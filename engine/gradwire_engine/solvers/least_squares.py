@@ -8,7 +8,7 @@ from pydantic import Field, FiniteFloat
 from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.validation import ConfigSchema, ReplySchema
 from gradwire_engine.solvers.base import Fraction, JobKind, Real, Solver, SolverState
-from gradwire_engine.solvers.search.schemas import SearchResult, SearchSettings
+from gradwire_engine.solvers.search.schemas import Covariance, SearchResult, SearchSettings
 
 if TYPE_CHECKING:
     from gradwire_engine.model.model import Model
@@ -36,19 +36,9 @@ class LeastSquares(SearchSettings):
     absolute_sigma: bool = False
     """The residuals are divided by known uncertainties, so errors are not rescaled by their scatter."""
     predict: Predict | None = None
-    covariance: bool = True
-    """Whether the result has the covariance matrix, which is large if there are thousands of parameters."""
 
     def for_trial(self) -> Self:
         return self.model_copy(update={"predict": None})
-
-
-class Covariance(ReplySchema):
-    """The covariance matrix of the fitted elements."""
-
-    names: list[str]
-    """The free elements in the order of the matrix's rows, such as `k` and `w[0]`."""
-    matrix: TensorData
 
 
 class Prediction(ReplySchema):

@@ -21,7 +21,7 @@ Matrix: TypeAlias = "sparse.csr_array[Any, tuple[int, int]]"
 
 _BYTES_PER_ENTRY = 32  # an index, two factors and an inverse
 _MAX_NULLITY = 8
-_SMALL_FILL = 2
+_SMALL_FILL = 3
 """An order is good enough if the factor has no more than this many times the entries of the matrix's triangle."""
 _MAX_ENVELOPE_WORK = 1e12
 """A minimum-degree order is not sought for a matrix with a wider profile, where that would take too long."""
@@ -37,18 +37,29 @@ class Elimination:
         """
         self.size = pattern.shape[0] - border
         size, (indptr, indices) = pattern.shape[0], _structure(pattern)
-        limit, best = current_context().limits.tensor_bytes // _BYTES_PER_ENTRY, None
+        best: tuple[Array, Array] | None = None
+        limit = current_context().limits.tensor_bytes // _BYTES_PER_ENTRY
         limit = min(limit, int((2 * max_work * size) ** 0.5))  # This many entries need that work however they lie.
-        for order in _candidate_orders(pattern):
+
+        def try_order(order: Array, entries: int) -> bool:
+            nonlocal best, limit
             safepoint()
-            # A may be singular without B. Its zero pivots come last, so the border goes just before those.
-            inner = order[order < self.size]
-            order = np.insert(inner, max(self.size - _MAX_NULLITY, 0), np.arange(self.size, size))
             counts = np.zeros(size, np.int64)
-            if _trace_fill(indptr, indices, order, np.argsort(order), counts, counts[:0], limit):
+            if fits := _trace_fill(indptr, indices, order, np.argsort(order), counts, counts[:0], min(entries, limit)):
                 best, limit = (order, counts), int(counts.sum())
-                if limit <= _SMALL_FILL * len(indices) / 2:
-                    break
+            return fits
+
+        tried = []
+        for order in _candidate_orders(pattern):
+            # A may be singular without B. Its zero pivots come last, so the border goes just before those.
+            tried.append(
+                np.insert(order[order < self.size], max(self.size - _MAX_NULLITY, 0), np.arange(self.size, size))
+            )
+            if try_order(tried[-1], _SMALL_FILL * len(indices) // 2):
+                break
+        else:
+            for order in reversed(tried):
+                try_order(order, limit)
         if best is None or best[1] @ best[1].astype(float) / 2 > max_work:
             raise LimitError(f"a system of {size:,} equations fills in too much to be factorised within the limits")
         self.order, counts = best

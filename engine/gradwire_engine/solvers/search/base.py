@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
@@ -16,10 +16,10 @@ from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, a
 from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.memory import allocate, check_bytes, freeze
 from gradwire_engine.model.feed import NO_EXTRAS, Extras, Feed
-from gradwire_engine.model.sparse_derivatives import SparseMatrix
-from gradwire_engine.model.tracing import MatrixQuery
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import resolve_wrt, used_parameters
+from gradwire_engine.model.sparse_derivatives import SparseMatrix
+from gradwire_engine.model.tracing import MatrixQuery
 from gradwire_engine.solvers.base import Outcome, Progress, SaveIfDue, Solver, SolverState, WriteLockFactory
 from gradwire_engine.solvers.search.optimality import Verdict
 from gradwire_engine.solvers.search.schemas import SearchResult, SearchSettings
@@ -28,7 +28,7 @@ from gradwire_engine.solvers.search.variables import Variables
 R = TypeVar("R", bound=SearchResult)
 T = TypeVar("T")
 
-_MAX_ALWAYS_DENSE = 200  # variables
+MAX_ALWAYS_DENSE = 200  # variables
 _MAX_DENSITY = 0.1
 
 
@@ -58,17 +58,17 @@ def ignore_cancellation() -> CallContext:
 
 
 class Search(Solver, Generic[R]):
-    """A local search for the parameters that minimise the node `target`, or its sum of squares.
+    """A local search for the parameters that minimise a node, or its sum of squares.
 
     Trial points are fed to the model as inputs that override its parameters. The model itself changes only once, when
     `report` stores the best point.
     """
 
-    def __init__(self, model: Model, settings: SearchSettings, target: str, state: SolverState | None) -> None:
+    def __init__(self, model: Model, settings: SearchSettings, nodes: Sequence[str], state: SolverState | None) -> None:
         self.model = model
         # The whole search uses one random key, so that a model with random draws is still a deterministic function.
         self.feed = model.feed(settings, is_change=True)
-        self.variables = Variables(self._read_start(settings, target), settings.bounds)
+        self.variables = Variables(self._read_start(settings, nodes), settings.bounds)
         self.low, self.high, self.eps = self.variables.low, self.variables.high, self.variables.eps
         self.tolerance = settings.tolerance or self.eps ** (2 / 3)
         self.max_iterations = settings.max_iterations
@@ -83,14 +83,19 @@ class Search(Solver, Generic[R]):
             name: allocate(shape, model.graph[name].dtype) for name, shape in self.variables.shapes.items()
         }
 
-    def _read_start(self, settings: SearchSettings, target: str) -> dict[str, Array]:
+    def _read_start(self, settings: SearchSettings, nodes: Sequence[str]) -> dict[str, Array]:
         """Return the starting value of each parameter to solve for."""
         graph = self.model.graph
-        names = used_parameters(graph, target) if settings.wrt is None else resolve_wrt(graph, settings.wrt)
+        names = used_parameters(graph, *nodes) if settings.wrt is None else resolve_wrt(graph, settings.wrt)
         for name in names:
             if not isinstance(graph[name].node.op, Parameter):
                 raise attach_node(name, GraphError("only a parameter can be solved for", code="not_trainable"))
         return {name: self.feed.inputs.get(name, self.model.tensors[name]) for name in names}
+
+    @property
+    def score(self) -> float:
+        """What the searches from several starts are compared by."""
+        return self.best_loss
 
     @abstractmethod
     def solve(self) -> Verdict:
@@ -169,6 +174,11 @@ class Search(Solver, Generic[R]):
                 raise
             return None
 
+    def is_at_bound(self, margin: float = 0) -> Array:
+        """Return a mask of the best point's variables that are within this fraction of their way so far of a bound."""
+        gaps = np.minimum(self.best_point - self.low, self.high - self.best_point)
+        return np.asarray(gaps <= margin * abs(self.best_point - self.variables.start))
+
     def count_iteration(self) -> None:
         """Count one more iteration, or end the search if they have run out."""
         if self.iterations >= self.max_iterations:
@@ -185,7 +195,7 @@ class Search(Solver, Generic[R]):
 
     def find_sparse(self, query: MatrixQuery[T], extras: Extras = NO_EXTRAS) -> SparseMatrix[T] | None:
         """Return the query's matrix in sparse form, if it is large and sparse enough for that to pay."""
-        if len(self.best_point) > _MAX_ALWAYS_DENSE:
+        if len(self.best_point) > MAX_ALWAYS_DENSE:
             with suppress(LimitError):
                 matrix = SparseMatrix(self.model, query, self.feed_at(self.best_point), extras, _MAX_DENSITY)
                 return matrix if matrix.passes <= len(self.best_point) / 2 else None

@@ -55,7 +55,7 @@ class Fitter(Search[FitResult]):
     def __init__(
         self, model: Model, settings: LeastSquares, state: SolverState | None = None, *, may_be_sparse: bool = False
     ) -> None:
-        super().__init__(model, settings, settings.residuals, state)
+        super().__init__(model, settings, [settings.residuals], state)
         self._settings = settings
         self._robust_loss = ROBUST_LOSSES.get(settings.penalty)
         self._penalty_scale = min(settings.penalty_scale, _MAX_PENALTY_SCALE)

@@ -8,8 +8,9 @@ import numpy as np
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.model.derivatives import jacobian
 from gradwire_engine.model.feed import Feed
-from gradwire_engine.solvers.least_squares import Covariance, Prediction
+from gradwire_engine.solvers.least_squares import Prediction
 from gradwire_engine.solvers.search.base import Search
+from gradwire_engine.solvers.search.schemas import Covariance
 from gradwire_engine.solvers.search.uncertainty import Uncertainty
 
 DENSE_MATRICES = 12

@@ -1,4 +1,4 @@
-"""The solver of a `minimize` job.
+"""The solver of a `minimize` job without constraints.
 
 One of SciPy's methods does most of the search. Newton steps then polish the point where it stopped, and test it. If the
 tests find a lower point, the method restarts from there.
@@ -8,20 +8,28 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, LimitError
 from gradwire_engine.core.memory import MemoryReservation
-from gradwire_engine.model.derivatives import hessian, hvp
+from gradwire_engine.model.derivatives import SparseHessianQuery, hessian, hvp
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.queries import backward, check_scalar, forward
 from gradwire_engine.solvers.base import SolverState, WriteLockFactory
 from gradwire_engine.solvers.minimize import Minimize, MinimizeResult
-from gradwire_engine.solvers.search import optimality
-from gradwire_engine.solvers.search.base import Search, Termination
+from gradwire_engine.solvers.search import likelihood, optimality
+from gradwire_engine.solvers.search.base import MAX_ALWAYS_DENSE, Search, Termination
+from gradwire_engine.solvers.search.constrained_methods import (
+    MethodRun,
+    check_factorable,
+    estimate_scales,
+    variable_scales,
+)
 from gradwire_engine.solvers.search.curvature import Curvature, curvature_bytes, estimate_curvature
+from gradwire_engine.solvers.search.lagrangian import Evaluation, Lagrangian
 from gradwire_engine.solvers.search.optimality import EvaluatedPoint, Finding, Verdict
 from gradwire_engine.solvers.search.scipy_methods import (
     BOUNDED_METHODS,
@@ -32,6 +40,7 @@ from gradwire_engine.solvers.search.scipy_methods import (
 
 _MAX_METHOD_RUNS = 8
 _MAX_NEWTON_STEPS = 12
+_ITERATIONS_BEFORE_NEWTON = 200
 _STRETCH_PER_VARIABLE = 10  # iterations
 _MAX_HESSIAN_SIZE = 32
 _DENSE_MATRICES = 8
@@ -43,8 +52,9 @@ _MAX_SLOPE = 1e100
 class Minimizer(Search[MinimizeResult]):
     def __init__(self, model: Model, settings: Minimize, state: SolverState | None = None) -> None:
         check_scalar(model.graph, settings.loss, "a loss")
-        super().__init__(model, settings, settings.loss, state)
-        self._settings = settings
+        super().__init__(model, settings, [settings.loss], state)
+        self._may_turn_to_newton = settings.method is None
+        self._settings = settings = settings.model_copy(update={"method": settings.method or "L-BFGS-B"})
         self._loss_name = settings.loss
         if np.isfinite([self.low, self.high]).any() and settings.method not in BOUNDED_METHODS:
             raise GraphError(f"{settings.method} takes no bounds; these do: {', '.join(sorted(BOUNDED_METHODS))}")
@@ -70,6 +80,8 @@ class Minimizer(Search[MinimizeResult]):
         return start._replace(loss=forward(self.model, [self._loss_name], feed)[self._loss_name].item())
 
     def solve(self) -> Verdict:
+        if self._may_turn_to_newton and len(self.best_point) > MAX_ALWAYS_DENSE:
+            self._approach_by_newton_if_slow()
         for _ in range(_MAX_METHOD_RUNS):
             previous = self._evaluate_best()
             run_method(self, previous, self._settings, self._set_best)
@@ -88,6 +100,25 @@ class Minimizer(Search[MinimizeResult]):
         has_settled = (last_move <= self.eps**0.5 * whole_move).all()
         return Verdict.OPTIMAL if has_settled and 0 <= self.best_loss <= previous.loss / 100 else Verdict.IMPROVABLE
 
+    def _approach_by_newton_if_slow(self) -> None:
+        """If L-BFGS-B needs many iterations and the Hessian is sparse, let Ipopt's Newton steps get near the minimum."""
+        first = self.iterations
+        run_method(self, self._evaluate_best(), self._settings, self._set_best, _ITERATIONS_BEFORE_NEWTON)
+        query = SparseHessianQuery(self._loss_name, self.variables.names, ())
+        if self.iterations - first < _ITERATIONS_BEFORE_NEWTON or not self.find_sparse(query):
+            return
+
+        def observe(at: Evaluation) -> None:
+            if at.loss < self.best_loss:
+                self._set_best(EvaluatedPoint(at.point, at.loss, at.gradient))
+
+        with suppress(LimitError):
+            lagrangian = Lagrangian(self, self._loss_name, {})
+            check_factorable(lagrangian)
+            if start := lagrangian.evaluate(self.best_point):
+                scales = estimate_scales(lagrangian, start, variable_scales(self.variables.start, self.low, self.high))
+                MethodRun(lagrangian, scales, observe).run("Ipopt", start, self.eps, is_warm=True)
+
     def solve_roughly(self) -> None:
         """A scaling from a random start soon goes stale, so the method runs in short stretches, each scaled afresh."""
         self.feed = self.feed._replace(is_rough=True)
@@ -102,12 +133,17 @@ class Minimizer(Search[MinimizeResult]):
             self.solve()
 
     def report(self, termination: Termination, write_lock: WriteLockFactory, *, may_run_model: bool) -> MinimizeResult:
+        fields = {}
+        if self._settings.likelihood and may_run_model:
+            lagrangian, none = Lagrangian(self, self._loss_name, {}), np.empty(0)
+            fields = likelihood.report(self, self._settings, lagrangian, multipliers=none, normals=none)
         return MinimizeResult(
             parameters=self.store_best_point(write_lock),
             loss=self.best_loss,
             converged=termination.converged,
             reason=termination.reason,
             iterations=self.iterations,
+            **fields,
         )
 
     # The loss and its derivatives

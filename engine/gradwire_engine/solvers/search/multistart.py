@@ -135,7 +135,7 @@ def _run_trial(factory: _SearchFactory[S, R], _: None, start: Parameters) -> _Tr
     except Cancelled:
         is_cancelled = True
     with ignore_cancellation():
-        return _Trial(search.best_loss, search.store_best_point(nullcontext), is_cancelled)
+        return _Trial(search.score, search.store_best_point(nullcontext), is_cancelled)
 
 
 def _with_inputs(settings: S, values: Parameters) -> S:

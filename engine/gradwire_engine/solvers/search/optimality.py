@@ -57,6 +57,8 @@ class Verdict(Enum):
     NONSMOOTH = "it could not confirm a minimum where it stalled; the loss may have kinks or jumps there"
     DIVERGED = "the parameters run off toward infinity; the loss may have no minimum"
     IMPRECISE = "the floating-point type cannot resolve the minimum; rescale the data, or subtract its offset"
+    INFEASIBLE = "it found no point that meets the constraints; they may contradict each other, or need another start"
+    IRREGULAR = "it stalled where no multipliers cancel the gradient; the constraints may be degenerate, or have kinks"
     PLATEAU = "the loss does not change with the parameters here; try another start"
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Self, TypeAlias
 from pydantic import Field
 
 from gradwire_engine.core.arrays import TensorData
+from gradwire_engine.core.validation import ReplySchema
 from gradwire_engine.solvers.base import JobResult, JobSettings, Real
 
 Bounds: TypeAlias = dict[str, tuple[TensorData | None, TensorData | None]]
@@ -25,10 +26,20 @@ class SearchSettings(JobSettings):
     max_iterations: MaxIterations = 20_000
     tolerance: Tolerance | None = None
     """The fraction of the loss that a further step may still gain. Default: 4e-11, or 2e-5 in float32."""
+    covariance: bool = True
+    """Whether a result with standard errors has their covariance matrix too, which is large for many parameters."""
 
     def for_trial(self) -> Self:
         """Return the settings for the search from one of several starts, which needs no optional report."""
         return self
+
+
+class Covariance(ReplySchema):
+    """The covariance matrix of the fitted elements."""
+
+    names: list[str]
+    """The free elements in the order of the matrix's rows, such as `k` and `w[0]`."""
+    matrix: TensorData
 
 
 class SearchResult(JobResult):

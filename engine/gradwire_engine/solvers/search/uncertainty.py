@@ -57,6 +57,21 @@ class JacobianSvd:
         return np.where(is_undetermined, math.inf, _row_norms(scaled @ (self.row_space / self.singular_values)))
 
 
+def decompose_hessian(hessian: Array, is_at_bound: Array, eps: float) -> JacobianSvd:
+    """Decompose the observed information. A direction without clearly positive curvature is undetermined."""
+    hessian = np.nan_to_num(hessian, nan=0, posinf=0, neginf=0)
+    roots = np.sqrt(np.maximum(hessian.diagonal(), 0))
+    scales = np.divide(1, roots, out=np.zeros_like(roots), where=roots > 0)
+    scaled = hessian * scales * scales[:, None]
+    if (
+        np.linalg.eigvalsh(scaled) < 0
+    ).any():  # Only a bound can hold a minimum there, so its variable counts as known.
+        scaled[(is_at_bound | is_at_bound[:, None]) & ~np.eye(len(scaled), dtype=bool)] = 0
+    values, vectors = np.linalg.eigh(scaled)
+    values = np.where(values > eps**0.65 * values.max(initial=0), values, 0)
+    return JacobianSvd(np.sqrt(values)[:, None] * vectors.T * roots, eps)
+
+
 class SparseInformation:
     """A sparse matrix with a unit diagonal, which is the information divided by `outer(norms, norms)`.
 
@@ -142,19 +157,6 @@ class Uncertainty:
         self._information, self.variance = information, variance
         self.rank, self.is_undetermined = information.rank, information.is_undetermined
         self.dof = dof
-
-    @classmethod
-    def from_hessian(cls, hessian: Array, is_at_bound: Array, eps: float) -> "Uncertainty":
-        """Invert the observed information. A direction without clearly positive curvature is undetermined."""
-        hessian = np.nan_to_num(hessian, nan=0, posinf=0, neginf=0)
-        roots = np.sqrt(np.maximum(hessian.diagonal(), 0))
-        scales = np.divide(1, roots, out=np.zeros_like(roots), where=roots > 0)
-        scaled = hessian * scales * scales[:, None]
-        if np.linalg.eigvalsh(scaled)[0] < 0:  # Only a bound can hold a minimum there, so its variable counts as known.
-            scaled[(is_at_bound | is_at_bound[:, None]) & ~np.eye(len(scaled), dtype=bool)] = 0
-        values, vectors = np.linalg.eigh(scaled)
-        values = np.where(values > eps**0.65 * values.max(), values, 0)
-        return cls(JacobianSvd(np.sqrt(values)[:, None] * vectors.T * roots, eps), 1.0, None)
 
     def covariance(self) -> Array:
         matrix, undetermined = self._information.inverse(math.sqrt(self.variance)), self.is_undetermined

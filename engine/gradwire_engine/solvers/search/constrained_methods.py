@@ -1,0 +1,238 @@
+"""One run of a method that takes constraints: Ipopt, or one of SciPy's. Each sees a problem that is well scaled."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import optimize, sparse
+
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import GradwireError
+from gradwire_engine.solvers.search import ipopt
+from gradwire_engine.solvers.search.lagrangian import Evaluation, Lagrangian
+from gradwire_engine.solvers.search.optimality import SEED
+from gradwire_engine.sparsity.cholesky import Elimination, Matrix
+
+CONSTRAINED_METHODS = ("Ipopt", "SLSQP", "trust-constr")
+MAX_VIOLATION = 1e-7
+"""A feasible point is within this of every range, whatever the constraints' scales, unless rounding forbids that."""
+
+_MAX_ITERATIONS = {"Ipopt": 3000, "SLSQP": 500, "trust-constr": 3000}
+_MAX_UNCHECKED_SIZE, _MAX_FACTOR_WORK = 3000, 2e11
+_NUDGE = 1e-4
+_QUICK_LINEAR_ALGEBRA: dict[str, int | float] = {
+    "mumps_pivot_order": 0,  # approximate minimum degree
+    "mumps_permuting_scaling": 0,
+    "mumps_scaling": 0,
+    "mumps_mem_percent": 50,
+    "min_refinement_steps": 0,
+    "constr_mult_init_max": 0.0,
+}
+"""The problem is scaled already, and Ipopt still refines a step or enlarges its memory whenever it must."""
+
+
+class Scales(NamedTuple):
+    """A typical change of each variable, and the changes that those cause in the loss and in each constraint."""
+
+    variables: Array
+    loss: float
+    constraints: Array
+
+
+class Iterate(NamedTuple):
+    at: Evaluation
+    multipliers: Array
+    has_diverged: bool = False
+
+
+def estimate_scales(lagrangian: Lagrangian, at: Evaluation, variables: Array) -> Scales:
+    """A function's scale is its steepest slope. The loss's curvature counts too, since its slopes may all vanish."""
+    hessian = lagrangian.hessian(at.point, 1, np.zeros_like(at.constraints))
+    curvature = 0 if hessian is None else (abs(hessian.diagonal()) * variables**2).max()
+    loss = max((abs(at.gradient) * variables).max(), curvature) or abs(at.loss) or 1
+    slopes = np.zeros_like(at.constraints)
+    np.maximum.at(slopes, _rows(at.jacobian), abs(at.jacobian.data) * variables[at.jacobian.indices])
+    constraints = np.maximum(slopes, lagrangian.excess(at) / 100)
+    return Scales(variables, float(loss), np.where(constraints > 0, constraints, 1))
+
+
+def variable_scales(point: Array, low: Array, high: Array) -> Array:
+    """Return each variable's magnitude, or if that is 0 the distance to a near bound, or 1."""
+    reach = np.fmin(high - low, np.fmax(*(np.where(np.isfinite(x), abs(x), np.nan) for x in (low, high))))
+    return np.where(point != 0, np.minimum(abs(point), high - low), np.where((reach > 0) & (reach < 1), reach, 1))
+
+
+def check_factorable(lagrangian: Lagrangian) -> None:
+    """Raise `LimitError` if Ipopt's linear systems would fill in too much. It cannot be stopped within one."""
+    jacobian, hessian = lagrangian.jacobian_pattern, lagrangian.hessian_pattern
+    if sum(jacobian.shape) > _MAX_UNCHECKED_SIZE:
+        curvature = sparse.eye_array(jacobian.shape[1]) if hessian is None else hessian + hessian.T
+        Elimination(sparse.block_array([[curvature, jacobian.T], [jacobian, None]], format="csr"), _MAX_FACTOR_WORK)
+
+
+class MethodRun:
+    """The scaled problem of one run. `observe` is called with every point at which all is finite."""
+
+    def __init__(self, lagrangian: Lagrangian, scales: Scales, observe: Callable[[Evaluation], None]) -> None:
+        self._lagrangian, self._search, self._scales, self._observe = lagrangian, lagrangian.search, scales, observe
+        self._bounds = self._search.low / scales.variables, self._search.high / scales.variables
+        self._ranges = lagrangian.low / scales.constraints, lagrangian.high / scales.constraints
+        jacobian = lagrangian.jacobian_pattern
+        self._jacobian_factors = scales.variables[jacobian.indices] / scales.constraints[_rows(jacobian)]
+        self._latest: Evaluation | None = None
+
+    def run(self, method: str, start: Evaluation, tolerance: float, *, is_warm: bool) -> Iterate | None:
+        """Return where the method stopped, or None if that point is not finite."""
+        z = start.point / self._scales.variables
+        if not is_warm:  # A symmetric start would hold the method on the way to a saddle.
+            nudged = (z + _NUDGE * np.random.default_rng(SEED).standard_normal(len(z))).clip(*self._bounds)
+            z = nudged if self._evaluate(nudged) else z
+        solution = (
+            self._run_ipopt(z, tolerance, is_warm) if method == "Ipopt" else self._run_scipy(method, z, tolerance)
+        )
+        if self._evaluate(solution.point) is None or self._latest is None:
+            return None
+        multipliers = solution.multipliers * self._scales.loss / self._scales.constraints
+        return Iterate(self._latest, multipliers, solution.has_diverged)
+
+    def _unscale(self, z: Array) -> Array:
+        return np.asarray((z * self._scales.variables).clip(self._search.low, self._search.high))
+
+    def _evaluate(self, z: Array) -> ipopt.Values | None:
+        point, (variables, loss, constraints) = self._unscale(z), self._scales
+        if self._latest is None or not np.array_equal(point, self._latest.point):
+            self._latest = self._lagrangian.evaluate(point) if np.isfinite(point).all() else None
+            if self._latest:
+                self._observe(self._latest)
+        if (at := self._latest) is None:
+            return None
+        jacobian = at.jacobian.data * self._jacobian_factors
+        return ipopt.Values(at.loss / loss, at.gradient * variables / loss, at.constraints / constraints, jacobian)
+
+    def _hessian(self, z: Array, weight: float, multipliers: Array) -> "Matrix | None":
+        variables, loss, constraints = self._scales
+        matrix = self._lagrangian.hessian(self._unscale(z), weight / loss, multipliers / constraints)
+        if matrix is not None:
+            matrix.data *= np.repeat(variables, np.diff(matrix.indptr)) * variables[matrix.indices]
+        return matrix
+
+    def _run_ipopt(self, z: Array, tolerance: float, is_warm: bool) -> ipopt.Solution:
+        jacobian, hessian, (low, high) = (
+            self._lagrangian.jacobian_pattern,
+            self._lagrangian.hessian_pattern,
+            self._ranges,
+        )
+        entries, is_lower = None, np.empty(0, bool)
+        if hessian is not None:
+            is_lower = _rows(hessian) >= hessian.indices
+            entries = _rows(hessian)[is_lower], hessian.indices[is_lower]
+        violation = max(
+            min(tolerance, float(MAX_VIOLATION / 2 / self._scales.constraints.max(initial=1))), 4 * self._search.eps
+        )
+        if np.count_nonzero(low == high) >= len(z):  # Ipopt refuses more equations than unknowns, even redundant ones.
+            low, high = low - violation, high + violation
+
+        def triangle(z: Array, weight: float, multipliers: Array) -> Array | None:
+            matrix = self._hessian(z, weight, multipliers)
+            return None if matrix is None else matrix.data[is_lower]
+
+        problem = ipopt.Problem(
+            self._bounds,
+            (low, high),
+            self._evaluate,
+            (_rows(jacobian), jacobian.indices),
+            triangle,
+            entries,
+            self._search.count_iteration,
+        )
+        options: dict[str, str | int | float] = {
+            "tol": tolerance,
+            "acceptable_tol": tolerance**0.75,
+            "constr_viol_tol": violation,
+            "max_iter": _MAX_ITERATIONS["Ipopt"],
+            "nlp_scaling_method": "none",
+            "bound_relax_factor": 0.0,  # The model may be undefined outside its bounds.
+            **_QUICK_LINEAR_ALGEBRA,
+        }
+        if is_warm:
+            options |= {"mu_init": 1e-6, "bound_push": 1e-6, "bound_frac": 1e-6, "bound_mult_init_method": "mu-based"}
+        return ipopt.solve(problem, z, options)
+
+    def _run_scipy(self, method: str, z: Array, tolerance: float) -> ipopt.Solution:
+        pattern, start = self._lagrangian.jacobian_pattern, self._evaluate(z)
+        assert start is not None
+        undefined = start._replace(objective=start.objective + 1e10)  # SciPy's line searches stall on an infinity.
+        is_dense, last = method == "SLSQP", z
+
+        def values(z: Array) -> ipopt.Values:
+            return self._evaluate(z) or undefined
+
+        def jacobian(z: Array) -> Any:
+            matrix = sparse.csr_array((values(z).jacobian, pattern.indices, pattern.indptr), pattern.shape)
+            return matrix.toarray() if is_dense else matrix
+
+        def hessian(z: Array, weight: float, multipliers: Array) -> Matrix:
+            matrix = self._hessian(z, weight, multipliers)
+            return sparse.csr_array((len(z), len(z))) if matrix is None else matrix
+
+        def on_iteration(z: Array, *_: object) -> None:
+            nonlocal last
+            last = z.copy()
+            self._search.count_iteration()
+
+        arguments: dict[str, Any] = {
+            "tol": tolerance / 100,
+            "options": {"maxiter": _MAX_ITERATIONS[method]},
+            "jac": True,
+        }
+        if is_dense:
+            arguments["constraints"] = _slsqp_constraints(lambda z: values(z).constraints, jacobian, *self._ranges)
+        else:
+            arguments["hess"] = lambda z: hessian(z, 1, np.zeros(pattern.shape[0]))
+            arguments["constraints"] = optimize.NonlinearConstraint(
+                lambda z: values(z).constraints, *self._ranges, jacobian, lambda z, v: hessian(z, 0, v)
+            )
+        try:
+            last = optimize.minimize(
+                lambda z: values(z)[:2],
+                z,
+                method=method,
+                bounds=optimize.Bounds(*self._bounds),
+                callback=on_iteration,
+                **arguments,
+            ).x
+        except (ValueError, ArithmeticError) as error:  # SciPy's linear algebra raises when it meets a NaN.
+            if isinstance(error, GradwireError):
+                raise
+        return ipopt.Solution(last, self._fit_multipliers(last, values(last), jacobian(last), tolerance**0.5), False)
+
+    def _fit_multipliers(self, z: Array, at: ipopt.Values, jacobian: Any, margin: float) -> Array:
+        """Return the multipliers of the active constraints, with the right signs, that best cancel the gradient."""
+        values = np.append(at.constraints, z)
+        low, high = (np.append(*ends) for ends in zip(self._ranges, self._bounds, strict=True))
+        is_low, is_high = values <= low + margin, values >= high - margin
+        is_active, multipliers = is_low | is_high, np.zeros(len(values))
+        normals = sparse.vstack([sparse.csr_array(jacobian), sparse.eye_array(len(z))], format="csr")[is_active].T
+        if is_active.any():
+            signs = np.where(is_low, -np.inf, 0)[is_active], np.where(is_high, np.inf, 0)[is_active]
+            matrix = normals.toarray() if len(z) <= _MAX_UNCHECKED_SIZE else normals
+            multipliers[is_active] = optimize.lsq_linear(matrix, -at.gradient, signs, tol=1e-14).x
+        return multipliers[: len(at.constraints)]
+
+
+def _slsqp_constraints(
+    values: Callable[[Array], Array], jacobian: Callable[[Array], Array], low: Array, high: Array
+) -> list[Any]:
+    """SLSQP takes the equations apart from the inequalities, and no constraint that has no finite end."""
+    is_equation = low == high
+    return [
+        optimize.NonlinearConstraint(
+            lambda z, k=rows: values(z)[k], low[rows], high[rows], lambda z, k=rows: jacobian(z)[k]
+        )  # type: ignore[misc]
+        for rows in (is_equation, ~is_equation & np.isfinite([low, high]).any(axis=0))
+        if rows.any()
+    ]
+
+
+def _rows(matrix: Matrix) -> Array:
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))

@@ -18,10 +18,11 @@ from gradwire._client import AsyncClient, Client, connect, connect_async
 from gradwire._dependencies import MissingPackageError
 from gradwire._fits import Band, Fit, Minimum, ModelFit
 from gradwire._jobs import AsyncJob, Job
+from gradwire._posteriors import Marginal, ModelPosterior, Posterior
 from gradwire._results import Arrays, Backward, Forward, Hessian, Hvp, Jacobian, Jvp, Step
 from gradwire._session import AsyncSession, Session
 from gradwire._transport import TransportError
-from gradwire_engine.core.arrays import SparseGradient
+from gradwire_engine.core.arrays import CooMatrix, SparseGradient
 from gradwire_engine.core.errors import BusyError, GradwireError, GraphError, LimitError, NonFiniteError
 from gradwire_engine.core.leaves import constant, input, parameter
 from gradwire_engine.core.tensor import Tensor
@@ -252,6 +253,7 @@ __all__ = [
     "BusyError",
     "Client",
     "ConflictError",
+    "CooMatrix",
     "EarlyStopping",
     "Event",
     "Fit",
@@ -265,11 +267,14 @@ __all__ = [
     "JobInfo",
     "Jvp",
     "LimitError",
+    "Marginal",
     "Minimum",
     "MissingPackageError",
     "ModelFit",
+    "ModelPosterior",
     "NonFiniteError",
     "NotFoundError",
+    "Posterior",
     "Session",
     "SessionInfo",
     "SessionSummary",

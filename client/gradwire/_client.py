@@ -12,14 +12,15 @@ from gradwire._dependencies import optional_imports
 from gradwire._derivatives import DerivativeCalls
 from gradwire._fit_requests import build_fit_request
 from gradwire._fits import ModelFit
-from gradwire._options import ModelFitOptions, NewSessionOptions, Nodes, ReadOptions, Refs
+from gradwire._options import ModelFitOptions, ModelSampleOptions, NewSessionOptions, Nodes, ReadOptions, Refs
+from gradwire._posteriors import ModelPosterior
 from gradwire._requests import as_list, build_body, find_tensors, flatten_nodes
 from gradwire._results import Arrays, Backward, Forward, emit_warnings
 from gradwire._serialization import NameTable, PendingNodes, Ref
 from gradwire._session import AsyncSession, BaseSession, Session
 from gradwire._transport import Transport
 from gradwire_engine.core.dtypes import FloatType
-from gradwire_engine.fitting.schemas import FitReport
+from gradwire_engine.fitting.schemas import FitReport, PosteriorReport
 from gradwire_server.files.tables import DecimalMark
 from gradwire_server.protocol.codecs import SAFETENSORS, File
 from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary
@@ -170,6 +171,28 @@ class BaseClient(DerivativeCalls, Generic[S]):
         report = FitReport.read(await self._transport.send("POST", "/v1/fit", body))
         emit_warnings({"warnings": report.deprecations})
         return ModelFit.of_report(report)
+
+    @remote_call
+    async def sample(
+        self,
+        formula: str | os.PathLike[str],
+        data: Any,
+        start: Mapping[str, ArrayLike | Mapping[str, float]] | None = None,
+        *,
+        sigma: str | ArrayLike | None = None,
+        fixed: Sequence[str] | Mapping[str, ArrayLike] = (),
+        predict: Any = None,
+        level: float = 0.95,
+        decimal: DecimalMark | None = None,
+        charset: str | None = None,
+        **options: Unpack[ModelSampleOptions],
+    ) -> ModelPosterior:
+        """Draw from the posterior of a model, by the No-U-Turn sampler. The named arguments are those of `fit`."""
+        named = {"start": start, "sigma": sigma, "fixed": fixed, "level": level, "decimal": decimal, "charset": charset}
+        body = build_fit_request(formula, data, predict, {**named, **options, "return_draws": True})
+        report = PosteriorReport.read(await self._transport.send("POST", "/v1/sample", body))
+        emit_warnings({"warnings": report.deprecations})
+        return ModelPosterior.of_report(report)
 
     @remote_call
     async def ops(self) -> dict[str, str]:

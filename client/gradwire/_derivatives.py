@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from gradwire._calls import remote_call
 from gradwire._options import ReadOptions, Refs, Values
 from gradwire._requests import as_list
-from gradwire._results import Arrays, Hessian, Hvp, Jacobian, Jvp, from_wire_array
+from gradwire._results import Arrays, Hessian, Hvp, Jacobian, Jvp, from_wire_array, from_wire_matrix
 from gradwire._serialization import NameTable, Ref
 from gradwire_server.protocol.messages import CheckReply
 
@@ -29,31 +29,49 @@ class DerivativeCalls:
 
     @remote_call
     async def jacobian(
-        self, of: Ref, wrt: Refs | None = None, *, flat: bool = False, **options: Unpack[ReadOptions]
+        self,
+        of: Ref,
+        wrt: Refs | None = None,
+        *,
+        flat: bool = False,
+        sparse: bool = False,
+        **options: Unpack[ReadOptions],
     ) -> Jacobian:
         """Compute every partial derivative of `of` with respect to `wrt`, by default the trainable parameters.
 
-        The result has one block for each node in `jacobians`, or with `flat` a single `matrix`.
+        The result has one block for each node in `jacobians`, or with `flat` a single `matrix`. With `sparse`
+        it has that matrix in sparse form, as `sparse`.
         """
-        reply, table = await self._compute("jacobian", of=of, wrt=as_list(wrt), flat=flat, **options)
+        reply, table = await self._compute(
+            "jacobian", of=of, wrt=as_list(wrt), flat=flat, sparse=sparse or None, **options
+        )
         return Jacobian(
             Arrays(reply["values"], table.name_of)[of],
-            from_wire_array(reply["matrix"]) if flat else None,
+            from_wire_matrix(reply.get("matrix")),
             Arrays(reply.get("jacobians", {}), table.name_of),
         )
 
     @remote_call
     async def hessian(
-        self, of: Ref, wrt: Refs | None = None, *, flat: bool = False, **options: Unpack[ReadOptions]
+        self,
+        of: Ref,
+        wrt: Refs | None = None,
+        *,
+        flat: bool = False,
+        sparse: bool = False,
+        **options: Unpack[ReadOptions],
     ) -> Hessian:
         """Compute a scalar's first and second derivatives with respect to `wrt`, by default the trainable parameters.
 
-        The result has one block for each pair of nodes, or with `flat` a single `matrix`.
+        The result has one block for each pair of nodes, or with `flat` a single `matrix`. With `sparse`
+        it has that matrix in sparse form, as `sparse`.
         """
-        reply, table = await self._compute("hessian", of=of, wrt=as_list(wrt), flat=flat, **options)
+        reply, table = await self._compute(
+            "hessian", of=of, wrt=as_list(wrt), flat=flat, sparse=sparse or None, **options
+        )
         return Hessian(
             Arrays(reply["values"], table.name_of)[of],
-            from_wire_array(reply["matrix"]) if flat else None,
+            from_wire_matrix(reply.get("matrix")),
             Arrays(reply["gradients"], table.name_of),
             {name: Arrays(row, table.name_of) for name, row in reply.get("hessians", {}).items()},
         )

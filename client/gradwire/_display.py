@@ -1,13 +1,36 @@
 """What notebooks show: HTML for sessions and fits, and a drawing of a tensor's graph."""
 
 import base64
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from typing import SupportsFloat
+
+import numpy as np
 
 from gradwire._serialization import NameTable, PendingNodes
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.tensor import Tensor
 from gradwire_server.subprocesses.graphviz import SVG, render_svg
+
+ERROR_DIGITS = 3
+_MAX_DIGITS = 17  # enough to tell any two doubles apart
+
+
+def format_estimate(value: SupportsFloat, error: float = 0) -> str:
+    """Format a value down to the last printed digit of its error, or to 12 digits if it has no finite error."""
+    number = float(value)
+    if not (0 < error < math.inf and 0 < abs(number) < math.inf):
+        return f"{np.float64(str(value)):.12g}"  # converted through text, so that a float32 gains no false digits
+    digits = math.floor(math.log10(abs(number))) - math.floor(math.log10(error)) + ERROR_DIGITS
+    return f"{number:#.{min(max(digits, 1), _MAX_DIGITS)}g}".replace(".e", "e").removesuffix(".")
+
+
+def align_columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Yield a table's lines, with the first column flush left and the others flush right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
 
 
 def html_table(caption: str, rows: Sequence[Sequence[str]], notes: Iterable[str] = ()) -> str:

@@ -1,14 +1,13 @@
 """The results of `minimize`, `least_squares` and `fit`, and how they print."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, SupportsFloat
+from typing import Any
 
 import numpy as np
 
-from gradwire._display import html_table
+from gradwire._display import ERROR_DIGITS, align_columns, format_estimate, html_table
 from gradwire._results import Arrays, from_wire_array
 from gradwire._serialization import Ref
 from gradwire_engine.core.dtypes import Array
@@ -18,19 +17,9 @@ from gradwire_engine.solvers.least_squares import FitResult
 from gradwire_engine.solvers.minimize import MinimizeResult
 from gradwire_engine.solvers.search.schemas import label_element
 
-_ERROR_DIGITS = 3
 _NOTABLE_CORRELATION, _MAX_CORRELATIONS = 0.9, 6
+_MAX_PRINTED_ROWS = 2000
 _MAX_PRINTED_ELEMENTS = 20  # of a derived quantity or a prediction
-_MAX_DIGITS = 17  # enough to tell any two doubles apart
-
-
-def _format_estimate(value: SupportsFloat, error: float = 0) -> str:
-    """Format a value down to the last printed digit of its error, or to 12 digits if it has no finite error."""
-    number = float(value)
-    if not (0 < error < math.inf and 0 < abs(number) < math.inf):
-        return f"{np.float64(str(value)):.12g}"  # converted through text, so that a float32 gains no false digits
-    digits = math.floor(math.log10(abs(number))) - math.floor(math.log10(error)) + _ERROR_DIGITS
-    return f"{number:#.{min(max(digits, 1), _MAX_DIGITS)}g}".replace(".e", "e").removesuffix(".")
 
 
 @dataclass(frozen=True)
@@ -51,24 +40,54 @@ class Minimum(_Solution):
     """The result of `minimize`. Check `converged` before you rely on it."""
 
     loss: float
+    violation: float = field(default=0.0, kw_only=True)
+    """The greatest distance of a constraint's element from its range."""
+    multipliers: Arrays = field(default_factory=lambda: Arrays({}), kw_only=True)
+    """By constraint. The loss's gradient plus these times the constraints' gradients is zero, except at a bound."""
+    standard_errors: Arrays = field(default_factory=lambda: Arrays({}), kw_only=True)
+    """Empty unless the call had `likelihood=True`, as are the fields that follow."""
+    names: Sequence[str] = field(default=(), kw_only=True)
+    """The fitted elements, in the order of the covariance's rows."""
+    covariance: Array = field(default_factory=lambda: np.empty((0, 0)), kw_only=True)
+    undetermined: Sequence[str] = field(default=(), kw_only=True)
+    warnings: Sequence[str] = field(default=(), kw_only=True)
 
     @classmethod
     def of(cls, result: MinimizeResult, name_of: Callable[[Ref], str]) -> "Minimum":
         """Build the result from the server's reply."""
         return cls(
-            parameters=Arrays(result.parameters, name_of),
-            converged=result.converged,
-            reason=result.reason,
-            iterations=result.iterations,
-            start_losses=result.start_losses or (),
+            **_shared_fields(result, name_of),
             loss=result.loss,
+            violation=result.violation or 0.0,
+            multipliers=Arrays(result.multipliers or {}, name_of),
         )
 
     def _repr_html_(self) -> str:
-        rows = [(name, np.array2string(value, precision=12, threshold=12)) for name, value in self.parameters.items()]
+        columns = {"value": self.parameters} | ({"std. error": self.standard_errors} if self.standard_errors else {})
+        rows = [
+            (name, *(np.array2string(arrays[name], precision=12, threshold=12) for arrays in columns.values()))
+            for name in self.parameters
+        ]
         outcome = "converged" if self.converged else "NOT CONVERGED"
-        note = f"{outcome} after {self.iterations} iterations: {self.reason}"
-        return html_table(f"Minimum of {_format_estimate(self.loss)}", [("parameter", "value"), *rows], [note])
+        notes = [f"{outcome} after {self.iterations} iterations: {self.reason}"]
+        notes += [f"violation {self.violation:.3g}"] if self.multipliers else []
+        notes += [f"warning: {warning}" for warning in self.warnings]
+        return html_table(f"Minimum of {format_estimate(self.loss)}", [("parameter", *columns), *rows], notes)
+
+
+def _shared_fields(result: MinimizeResult | FitResult, name_of: Callable[[Ref], str]) -> dict[str, Any]:
+    return {
+        "parameters": Arrays(result.parameters, name_of),
+        "converged": result.converged,
+        "reason": result.reason,
+        "iterations": result.iterations,
+        "start_losses": result.start_losses or (),
+        "standard_errors": Arrays(result.standard_errors or {}, name_of),
+        "names": result.covariance.names if result.covariance else (),
+        "covariance": from_wire_array(result.covariance.matrix) if result.covariance else np.empty((0, 0)),
+        "undetermined": result.undetermined or [],
+        "warnings": result.warnings or [],
+    }
 
 
 @dataclass(frozen=True)
@@ -97,6 +116,7 @@ class Fit(_Solution):
     names: Sequence[str]
     """The fitted elements, such as `k` and `w[0]`, in the order of the covariance's rows."""
     covariance: Array
+    """This and `names` are empty if the matrix was not wanted, or would be too large."""
     rss: float
     """The residual sum of squares, without any robust penalty."""
     dof: int
@@ -111,21 +131,8 @@ class Fit(_Solution):
     @classmethod
     def of(cls, result: FitResult, name_of: Callable[[Ref], str]) -> "Fit":
         """Build the result from the server's reply."""
-        return cls(
-            parameters=Arrays(result.parameters, name_of),
-            converged=result.converged,
-            reason=result.reason,
-            iterations=result.iterations,
-            start_losses=result.start_losses or (),
-            standard_errors=Arrays(result.standard_errors, name_of),
-            names=result.covariance.names,
-            covariance=from_wire_array(result.covariance.matrix),
-            rss=result.rss,
-            dof=result.dof,
-            undetermined=result.undetermined,
-            warnings=result.warnings,
-            _band=Band.of(result.prediction) if result.prediction else None,
-        )
+        band = Band.of(result.prediction) if result.prediction else None
+        return cls(**_shared_fields(result, name_of), rss=result.rss, dof=result.dof, _band=band)
 
     @property
     def prediction(self) -> Band:
@@ -135,7 +142,7 @@ class Fit(_Solution):
         return self._band
 
     def __repr__(self) -> str:
-        return "\n".join([*_align(self._table_rows()), *self._table_notes()])
+        return "\n".join([*align_columns(self._table_rows()), *self._table_notes()])
 
     def _repr_html_(self) -> str:
         return html_table("Least squares", self._table_rows(), self._table_notes())
@@ -148,16 +155,18 @@ class Fit(_Solution):
 
     def _table_rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("parameter", "estimate", "std. error")]
-        fitted = set(self.names)
-        for name, index, label in self._elements():
+        fitted, undetermined = set(self.names), set(self.undetermined)
+        for name, index, label in itertools.islice(self._elements(), _MAX_PRINTED_ROWS):
             element, error = label_element(name, index), float(self.standard_errors[name][index])
-            error_text = _format_error(error) if element in fitted else "fixed"
-            error_text = "undetermined" if element in self.undetermined else error_text
-            rows.append((label, _format_estimate(self.parameters[name][index], error), error_text))
+            error_text = _format_error(error) if element in fitted or (error and not fitted) else "fixed"
+            error_text = "undetermined" if element in undetermined else error_text
+            rows.append((label, format_estimate(self.parameters[name][index], error), error_text))
         return rows
 
     def _table_notes(self) -> list[str]:
         notes = [*self._describe_fit(), *([] if self.converged else [f"NOT CONVERGED: {self.reason}"])]
+        if (hidden := sum(x.size for x in self.parameters.values()) - _MAX_PRINTED_ROWS) > 0:
+            notes.insert(0, f"and {hidden:,} more elements")
         return notes + [f"warning: {warning}" for warning in self.warnings]
 
     def _describe_fit(self) -> Iterator[str]:
@@ -225,16 +234,16 @@ class ModelFit(Fit):
         heading, *estimates = super()._table_rows()
         percent = f"{100 * self.level:g}%"
         rows = [(*heading, f"{percent} low", f"{percent} high", "p")]
-        for row, (name, index, _) in zip(estimates, self._elements(), strict=True):
+        for row, (name, index, _) in zip(estimates, self._elements(), strict=False):
             error, p = float(self.standard_errors[name][index]), self.p_values[name][index]
-            ends = [_format_estimate(end[index], error) for end in self.intervals[name]]
+            ends = [format_estimate(end[index], error) for end in self.intervals[name]]
             if not np.isnan(self.parameters[name][index]):  # No row has this pair of labels.
                 rows.append((*row, *(["", "", ""] if np.isnan(p) or np.isinf(error) else [*ends, _format_p(p)])))
         bands = {**self.derived, **({"predicted": self._band} if self._band else {})}
         for name, band in bands.items():
             for index in itertools.islice(np.ndindex(band.value.shape), _MAX_PRINTED_ELEMENTS):
                 error = float(band.standard_error[index])
-                value, *ends = (_format_estimate(x[index], error) for x in (band.value, band.lower, band.upper))
+                value, *ends = (format_estimate(x[index], error) for x in (band.value, band.lower, band.upper))
                 rows.append(
                     (label_element(name, index), value, *([_format_error(error), *ends] if error else ["", "", ""]), "")
                 )
@@ -267,15 +276,8 @@ def _decode_series(series: PlotSeries) -> PlotSeries:
 
 
 def _format_error(error: float) -> str:
-    return f"{error:.{_ERROR_DIGITS}g}"
+    return f"{error:.{ERROR_DIGITS}g}"
 
 
 def _format_p(p: float) -> str:
     return f"{p:.2g}" if p >= 1e-15 else "<1e-15"
-
-
-def _align(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Yield a table's lines, with the first column flush left and the others flush right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()

@@ -1,4 +1,4 @@
-"""The client's handle on a job: a training run or a search that goes on in the server's background."""
+"""The client's handle on a job: a training run, a search or a sampler that goes on in the server's background."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,13 +6,15 @@ from typing import Any
 
 from gradwire._calls import Awaiting, Blocking, remote_call
 from gradwire._fits import Fit, Minimum
+from gradwire._posteriors import Posterior
 from gradwire._progress import progress_display
 from gradwire._serialization import Ref
 from gradwire._transport import Transport
 from gradwire_engine.core.errors import GradwireError
-from gradwire_engine.solvers.base import JobResult
+from gradwire_engine.solvers.base import Draws, JobResult
 from gradwire_engine.solvers.least_squares import FitResult
 from gradwire_engine.solvers.minimize import MinimizeResult
+from gradwire_engine.solvers.sample import SampleResult
 from gradwire_engine.solvers.train import TrainResult
 from gradwire_server.protocol.messages import JobInfo
 
@@ -47,7 +49,7 @@ class BaseJob:
         return self.info
 
     @remote_call
-    async def result(self, *, progress: bool | None = None) -> TrainResult | Minimum | Fit | JobResult:
+    async def result(self, *, progress: bool | None = None) -> TrainResult | Minimum | Fit | Posterior | JobResult:
         """Wait for the job to end, and return its result.
 
         A failed job raises its error, and a cancelled one returns what it had reached. `progress` turns the progress
@@ -66,7 +68,16 @@ class BaseJob:
             return Fit.of(result, self._name_of)
         if isinstance(result, MinimizeResult):
             return Minimum.of(result, self._name_of)
+        if isinstance(result, SampleResult):
+            return Posterior.of(
+                result, Draws.read(await self._transport.send("GET", f"{self._path}/draws")), self._name_of
+            )
         return result
+
+    @remote_call
+    async def delete_draws(self) -> None:
+        """Free the session's memory of a `sample` job's draws. `info` keeps the summary."""
+        await self._transport.send("DELETE", f"{self._path}/draws")
 
     async def _result_or_cancel(self, progress: bool | None) -> Any:
         """Wait for the result, and cancel the job if the wait is interrupted, since the user has no handle to do so."""

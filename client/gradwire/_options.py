@@ -11,6 +11,7 @@ from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.fitting.schemas import Intervals
 from gradwire_engine.solvers.least_squares import Penalty
 from gradwire_engine.solvers.minimize import Method
+from gradwire_engine.solvers.sample import Mass
 from gradwire_engine.solvers.train import EarlyStopping, Validation
 
 Refs: TypeAlias = Ref | Sequence[Ref]
@@ -21,6 +22,7 @@ Values: TypeAlias = Mapping[Any, ArrayLike]
 # Type checkers infer `list[object]` for a list of JSON nodes that have different fields.
 Nodes: TypeAlias = Tensor | JsonNode | Sequence[object]
 """A tensor, a JSON node, or a list of either."""
+_Ranges: TypeAlias = Mapping[Any, tuple[ArrayLike | None, ArrayLike | None]]
 
 
 class NewSessionOptions(TypedDict, total=False):
@@ -76,7 +78,7 @@ class TrainOptions(CallOptions, total=False):
 
 
 class SearchOptions(TypedDict, total=False):
-    bounds: Mapping[Any, tuple[ArrayLike | None, ArrayLike | None]]
+    bounds: _Ranges
     """A lower and an upper bound by parameter. None means no bound, and equal bounds fix an element."""
     starts: Values
     """Several points to search from, along one more leading axis. The best result is kept."""
@@ -90,7 +92,13 @@ class MinimizeOptions(CallOptions, SearchOptions, total=False):
     wrt: Sequence[Ref]
     """The parameters to solve for. Default: the trainable ones that the loss uses."""
     method: Method
-    """A method of `scipy.optimize.minimize`. Default: "L-BFGS-B"."""
+    """Ipopt or a method of `scipy.optimize.minimize`. Default: Ipopt with constraints, and else L-BFGS-B."""
+    constraints: _Ranges
+    """A low and a high end for each of some nodes, as in `bounds`. Equal ends make an equation."""
+    likelihood: bool
+    """The loss is a negative log-likelihood, so that the result has standard errors."""
+    covariance: bool
+    """With `likelihood`, whether the result has the covariance matrix too. Default: true."""
 
 
 class FitOptions(SearchOptions, total=False):
@@ -102,9 +110,7 @@ class FitOptions(SearchOptions, total=False):
     """True if the residuals are divided by known uncertainties. Errors are then not rescaled by the scatter."""
 
 
-class ModelFitOptions(FitOptions, total=False):
-    intervals: Intervals
-    """Either "wald", the default, or "profile" for intervals by profile likelihood."""
+class ModelOptions(TypedDict, total=False):
     time: str | None
     """The column that differential equations run along. Default: `time` or `t`."""
     missing: Literal["drop", "refuse"]
@@ -115,6 +121,11 @@ class ModelFitOptions(FitOptions, total=False):
     """A workbook's sheet, by its name or its position from 1. Default: the one that has the columns."""
     header: bool | None
     """Whether the file has a row of headers. Default: whatever it shows."""
+
+
+class ModelFitOptions(FitOptions, ModelOptions, total=False):
+    intervals: Intervals
+    """Either "wald", the default, or "profile" for intervals by profile likelihood."""
     plot: bool
     """Whether the result has the points and the curves with which to draw the fit."""
 
@@ -122,3 +133,36 @@ class ModelFitOptions(FitOptions, total=False):
 class LeastSquaresOptions(CallOptions, FitOptions, total=False):
     wrt: Sequence[Ref]
     """The parameters to solve for. Default: the trainable ones that the residuals use."""
+    covariance: bool
+    """Whether the result has the covariance matrix, which is large for thousands of parameters. Default: true."""
+
+
+class SamplerOptions(TypedDict, total=False):
+    bounds: _Ranges
+    """Each parameter's support. The server transforms the parameter, and adds the Jacobian."""
+    chains: int
+    """Default: 4."""
+    warmup: int
+    """The iterations of each chain that tune the sampler, and are not kept. Default: 1,000."""
+    draws: int
+    """The iterations of each chain that are kept. Default: 1,000."""
+    target_accept: float
+    """A higher value gives shorter steps, which diverge less often. Default: 0.8."""
+    mass: Mass
+    """Either "diagonal", the default, or "dense", which also learns the correlations between parameters."""
+    max_depth: int
+    """An iteration takes at most 2 to this power of steps. Default: 10."""
+
+
+class SampleOptions(CallOptions, SamplerOptions, total=False):
+    wrt: Sequence[Ref]
+    """The parameters to sample. Default: the trainable ones that the density uses."""
+    outputs: Sequence[Ref]
+    """Further nodes to compute at each draw."""
+
+
+class ModelSampleOptions(SamplerOptions, ModelOptions, total=False):
+    seed: int | None
+    """The same seed gives the same draws. Default: a random one."""
+    absolute_sigma: bool
+    """If false, `sigma` gives only relative weights."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._serialization import Ref
-from gradwire_engine.core.arrays import SparseGradient, parse_array
+from gradwire_engine.core.arrays import CooMatrix, SparseGradient, parse_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import suggestion
 
@@ -25,6 +25,12 @@ def from_wire_array(value: Any) -> Any:
         parts = dict(value)
         return SparseGradient.read(parts | {key: from_wire_array(parts[key]) for key in ("rows", "values")})
     return parse_array(value).copy()
+
+
+def from_wire_matrix(value: Any) -> Array | CooMatrix | None:
+    if isinstance(value, Mapping) and "row" in value:
+        return CooMatrix(shape=value["shape"], **{key: from_wire_array(value[key]) for key in ("row", "col", "values")})
+    return None if value is None else from_wire_array(value)
 
 
 class Arrays(Mapping[str, Array]):
@@ -129,13 +135,21 @@ class Hvp:
 class _MatrixResult:
     value: Array
     """The value of the node that was differentiated."""
-    _matrix: Array | None
+    _matrix: Array | CooMatrix | None
 
     @property
     def matrix(self) -> Array:
         """All the derivatives as one matrix. It exists only if the call had `flat=True`."""
-        if self._matrix is None:
-            raise AttributeError("there is a matrix only with flat=True")
+        if not isinstance(self._matrix, np.ndarray):
+            hint = "; with sparse=True, use .sparse" if self._matrix else ""
+            raise AttributeError(f"there is a matrix only with flat=True{hint}")
+        return self._matrix
+
+    @property
+    def sparse(self) -> CooMatrix:
+        """The same matrix in sparse form. It exists only if the call had `sparse=True`."""
+        if not isinstance(self._matrix, CooMatrix):
+            raise AttributeError("there is a sparse matrix only with sparse=True")
         return self._matrix
 
 

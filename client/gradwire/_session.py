@@ -29,9 +29,11 @@ from gradwire._options import (
     Nodes,
     ReadOptions,
     Refs,
+    SampleOptions,
     TrainOptions,
     Values,
 )
+from gradwire._posteriors import Posterior
 from gradwire._requests import as_list, build_body, find_tensors, flatten_nodes
 from gradwire._results import Arrays, Backward, Forward, Step, emit_warnings
 from gradwire._serialization import JsonNode, NameTable, PendingNodes, Ref
@@ -45,6 +47,7 @@ from gradwire_server.files.columns import InputColumns
 from gradwire_server.files.tables import DecimalMark
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, File
 from gradwire_server.protocol.messages import JobInfo, SessionInfo
+from gradwire_server.protocol.problems import ConflictError
 
 J = TypeVar("J", bound=BaseJob)
 
@@ -295,7 +298,7 @@ class BaseSession(DerivativeCalls, Generic[J]):
 
     @remote_call
     async def minimize(self, loss: Ref, *, progress: bool | None = None, **options: Unpack[MinimizeOptions]) -> Minimum:
-        """Minimise a scalar by one of SciPy's methods, and leave the parameters at the best point found.
+        """Minimise a scalar within bounds and constraints, and leave the parameters at the best point found.
 
         The search runs on the server, and an interrupt cancels it. `progress` is as for `train`.
         """
@@ -326,6 +329,21 @@ class BaseSession(DerivativeCalls, Generic[J]):
         band = None if predict is None else {"of": predict, "inputs": at, "level": level}
         reply = await self._request("POST", "jobs", kind="least_squares", residuals=residuals, predict=band, **options)
         result: Fit = await self._make_job(reply)._result_or_cancel(progress)
+        return result
+
+    @remote_call
+    async def sample(
+        self, log_density: Ref, *, progress: bool | None = None, **options: Unpack[SampleOptions]
+    ) -> Posterior:
+        """Draw from the distribution with this log density, by the No-U-Turn sampler. The parameters stay as they are.
+
+        The chains run on the server, and an interrupt cancels them. `progress` is as for `train`. The session frees its
+        copy of the draws once they are here; to keep them there, use `start_job("sample", ...)`.
+        """
+        job = self._make_job(await self._request("POST", "jobs", kind="sample", log_density=log_density, **options))
+        result: Posterior = await job._result_or_cancel(progress)
+        with suppress(ConflictError):  # Another caller has started a job since.
+            await BaseJob.delete_draws.coroutine(job)
         return result
 
     @remote_call

@@ -86,8 +86,8 @@ def test_sharded_training_is_that_of_one_worker(name):
     alone, sharded = model_with(loss), model_with(loss)
     executor = FakeExecutor()
     settings = Train(loss="loss", steps=4, batch_size=6 if name == "mean" else None, workers=3, metrics=["hits"])
-    expected, _ = Trainer(alone, settings).run(nullcontext, lambda: None)
-    result, _ = ShardedTrainer(sharded, settings, None, executor).run(nullcontext, lambda: None)
+    expected, *_ = Trainer(alone, settings).run(nullcontext, lambda: None)
+    result, *_ = ShardedTrainer(sharded, settings, None, executor).run(nullcontext, lambda: None)
     assert executor.pieces == {"statistics": 0, "mean": 9}.get(name, 12)
     assert_close(*([(p.loss, p.metrics["hits"]) for p in r.history] for r in (result, expected)), 1e-11)
     for parameter, value in alone.read().items():

@@ -430,5 +430,5 @@ def test_a_cancelled_multi_start_keeps_the_best_point_of_a_trial_under_way(monke
     ]
     request = Minimize(loss="f", starts={"w": np.zeros((2, 50))})
     with current_context().derive(token=token):
-        result, is_cancelled = create_solver(Model(Graph(nodes)), request, None).run(nullcontext, lambda: None)
+        result, is_cancelled, _ = create_solver(Model(Graph(nodes)), request, None).run(nullcontext, lambda: None)
     assert (is_cancelled, result.start_losses, result.loss < 49) == (True, [], True)

@@ -1,18 +1,22 @@
-"""A session's scalar as an objective for `scipy.optimize`. This module does not itself need SciPy."""
+"""A session's scalar as an objective for `scipy.optimize`. Only its sparse matrices need SciPy."""
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gradwire import input
 from gradwire._options import Refs
 from gradwire._serialization import Ref
 from gradwire._session import Session
 from gradwire.adapters._function import NodeFunction
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.sizes import format_shape, shape_error
+
+if TYPE_CHECKING:
+    from scipy.optimize import NonlinearConstraint
 
 __all__ = ["Objective"]
 
@@ -57,6 +61,48 @@ class Objective:
         """Return the Hessian matrix at `x`."""
         result = self._session.hessian(self._of, list(self._shapes), flat=True, **self._call_options(x))
         return result.matrix.astype(float)
+
+    def sparse_hess(self, x: ArrayLike) -> Any:
+        """Return the Hessian at `x` as a sparse array, which the method "trust-constr" accepts."""
+        result = self._session.hessian(self._of, list(self._shapes), sparse=True, **self._call_options(x))
+        return result.sparse.to_scipy().astype(float)
+
+    def constraint(
+        self, node: Ref, low: ArrayLike | None = None, high: ArrayLike | None = None, *, sparse: bool = True
+    ) -> "NonlinearConstraint":
+        """Return the constraint that each element of a node lies between two ends, with its exact derivatives.
+
+        Its Jacobian is sparse, unless `sparse` is false. A session that is asked for the constraint's Hessian, as
+        "trust-constr" does, gains two nodes: an input for the multipliers, and their weighted sum.
+        """
+        from scipy.optimize import NonlinearConstraint
+
+        session, wrt, name = (
+            self._session,
+            list(self._shapes),
+            NodeFunction(self._session, node, list(self._shapes)).output,
+        )
+
+        def values(x: ArrayLike) -> Array:
+            return session.forward(name, **self._call_options(x))[name].astype(float).ravel()
+
+        def jacobian(x: ArrayLike) -> Any:
+            matrix = session.jacobian(name, wrt, sparse=True, **self._call_options(x)).sparse.to_scipy().astype(float)
+            return matrix if sparse else matrix.toarray()
+
+        shape = session.forward(name, **self._call_options(self.x0))[name].shape
+        multipliers = input(shape, dtype=session[name].dtype)
+        weighted = (multipliers * session[name]).sum()
+
+        def hessian(x: ArrayLike, weights: ArrayLike) -> Any:
+            inputs: dict[Any, ArrayLike] = {**self.split(x), multipliers: np.reshape(weights, shape)}
+            result = session.hessian(weighted, wrt, sparse=True, inputs=inputs, seed=self._seed)
+            return result.sparse.to_scipy().astype(float)
+
+        ends = (
+            np.broadcast_to(far if end is None else end, shape).ravel() for end, far in ((low, -np.inf), (high, np.inf))
+        )
+        return NonlinearConstraint(values, *ends, jac=jacobian, hess=hessian)  # type: ignore[misc, arg-type]
 
     def split(self, x: ArrayLike) -> dict[str, Array]:
         """Cut a flat vector into one array for each node, in the form that `session.assign` accepts."""

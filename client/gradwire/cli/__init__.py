@@ -6,7 +6,7 @@ light client.
 
 import click
 
-from gradwire.cli import fit, run, server, sessions
+from gradwire.cli import fit, run, sample, server, sessions
 from gradwire_engine.version import VERSION
 
 __all__ = ["main"]
@@ -14,6 +14,7 @@ __all__ = ["main"]
 _COMMANDS = (
     server.serve,
     fit.fit,
+    sample.sample,
     run.run,
     sessions.sessions,
     sessions.delete,

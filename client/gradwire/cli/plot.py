@@ -1,8 +1,10 @@
-"""Draws a fit for `gradwire fit --plot`: the data, the curves with their confidence bands, and the residuals."""
+"""Draws what `--plot` asks for: a fit with its bands and residuals, or a posterior's traces and densities."""
 
+import itertools
 import textwrap
 import warnings
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 
+from gradwire._posteriors import Posterior
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.fitting.schemas import Plot, PlotSeries
 
 _MAX_LEGEND_GROUPS = 20
+_MAX_POSTERIOR_ROWS, _DENSITY_BINS = 12, 200
 _COLORS = 10  # Matplotlib's cycle then repeats, so further groups get other markers.
 _MARKERS = "os^Dv"
 _TITLE_WIDTH, _MAX_TITLE_LINES = 70, 3
@@ -28,10 +32,7 @@ def plot_fit(plot: Plot, formula: str, level: float, path: Path) -> None:
         raise GraphError("--plot needs a response with one number in each row")
     statements = "; ".join(filter(None, (line.partition("#")[0].strip() for line in formula.splitlines())))
     title = textwrap.fill(statements.replace("`", ""), _TITLE_WIDTH, max_lines=_MAX_TITLE_LINES)
-    fonts = _find_fonts("".join([title, plot.x_title, plot.y_title, *(series.label for series in plot.series)]))
-    with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # `_find_fonts` has said so, once.
-        figure = Figure(figsize=(7, 5.5), layout="constrained")
+    with _figure(path, 5.5, [title, plot.x_title, plot.y_title, *(series.label for series in plot.series)]) as figure:
         top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])
         if plot.is_logarithmic:  # The margins depend on the scale, so it comes before anything is drawn.
             _set_log_axis(top, np.concatenate([series.x for series in plot.series]))
@@ -44,6 +45,56 @@ def plot_fit(plot: Plot, formula: str, level: float, path: Path) -> None:
         elif len(handles) <= _MAX_LEGEND_GROUPS:
             labels = [series.label for series in plot.series]
             figure.legend([points for points, _ in handles], labels, frameon=False, loc="outside right center")
+
+
+def plot_posterior(posterior: Posterior, path: Path) -> None:
+    """Draw a row for each element, with each chain's density and trace. A tick marks each divergence."""
+    finite = (
+        (label, x) for label, x in posterior.elements(_MAX_POSTERIOR_ROWS) if np.isfinite(x).all() and np.ptp(1.0 * x)
+    )
+    # Every node gets a row before any gets its second.
+    nodes = [list(group) for _, group in itertools.groupby(finite, lambda pair: pair[0].partition("[")[0])]
+    share = max(
+        (n for n in range(1, _MAX_POSTERIOR_ROWS + 1) if sum(len(x[:n]) for x in nodes) <= _MAX_POSTERIOR_ROWS),
+        default=1,
+    )
+    shown = dict([pair for node in nodes for pair in node[:share]][:_MAX_POSTERIOR_ROWS])
+    if not shown:
+        raise GraphError("--plot needs a parameter whose draws vary")
+    total, diverged = (
+        sum(x.mean.size for x in posterior.summary.values()),
+        posterior.statistics["diverging"].nonzero()[1],
+    )
+    with _figure(path, 0.6 + 1.3 * len(shown), shown) as figure:
+        rows = figure.subplots(len(shown), 2, squeeze=False, width_ratios=[2, 3])
+        for (label, draws), (density, trace) in zip(shown.items(), rows, strict=True):
+            for chain in draws.astype(float):
+                density.plot(*_estimate_density(chain), linewidth=1)
+                trace.plot(chain, linewidth=0.4, alpha=0.7)
+            trace.plot(diverged, np.zeros(len(diverged)), "|k", transform=trace.get_xaxis_transform())
+            density.set(yticks=[], ylim=(0, None))
+            density.set_title(label, loc="left")
+        rows[-1, 1].set_xlabel("draw")
+        if total > len(shown):
+            figure.suptitle(f"{len(shown)} of {total:,} elements")
+
+
+def _estimate_density(x: Any) -> tuple[Any, Any]:
+    """Return a histogram that is smoothed at Scott's bandwidth. It is reflected at its ends, which may be bounds."""
+    heights, edges = np.histogram(x, _DENSITY_BINS, density=True)
+    width = max(x.std() * len(x) ** -0.2 / (edges[1] - edges[0]), 1)
+    kernel = np.exp(-0.5 * (np.arange(-_DENSITY_BINS, _DENSITY_BINS + 1) / width) ** 2)
+    return (edges[1:] + edges[:-1]) / 2, np.convolve(
+        np.pad(heights, _DENSITY_BINS, "symmetric"), kernel / kernel.sum(), "valid"
+    )
+
+
+@contextmanager
+def _figure(path: Path, height: float, texts: Iterable[str]) -> Iterator[Figure]:
+    """Yield a figure whose fonts can show these texts, and then save it."""
+    with matplotlib.rc_context(_STYLE | {"font.family": _find_fonts("".join(texts))}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `_find_fonts` has said so, once.
+        yield (figure := Figure(figsize=(7, height), layout="constrained"))
         figure.savefig(path, dpi=150)
 
 

@@ -14,6 +14,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradwire_engine.codegen.kernel_cache import GeneratedKernel
 from gradwire_engine.compiler.plan import ResultKey
 from gradwire_engine.core.cancellation import Cancelled
@@ -173,11 +175,9 @@ class Execution:
         program, token = self._program, current_context().token
         start_time, start_position = time.perf_counter(), self._position
         try:
-            self._bind_inputs(arrays)
-            workspace = self._workspace = self._workspace or _acquire_workspace(program.arena_size)
+            workspace = self._bind(arrays)
         except BusyError as out_of_memory:
             return out_of_memory
-        self._table[runner.ARENA_BASE] = workspace.arena_address
 
         leading = pool.lead(threads) if pool and program.is_parallel and program.timing.choose_parallel() else _SERIAL
         with leading as (queue, workers):
@@ -208,6 +208,25 @@ class Execution:
         if status and start_position == self._position == 0:  # Only whole passes are timed.
             program.timing.record((time.perf_counter() - start_time) / status, workers > 1)
         return None
+
+    def native_call(self, arrays: Mapping[Any, Array]) -> Array:
+        """Return the words with which compiled code can run the program again and again, while this object lives.
+
+        They are the runner's `bytecode`, `end`, `bases`, `base_count`, `cancel_flag` and `scratch`.
+        """
+        program, scratch = self._program, self._bind(arrays).scratch_address
+        for base in range(program.base_count):
+            self._table[program.base_count + base] = 0  # Every run writes its results to the same place.
+        table, cancel_flag = self._table.buffer_info()[0], current_context().token.cancel_address
+        return np.array(
+            [program.bytecode_address, program.end, table, program.base_count, cancel_flag, scratch], np.int64
+        )
+
+    def _bind(self, arrays: Mapping[Any, Array]) -> Workspace:
+        self._bind_inputs(arrays)
+        workspace = self._workspace = self._workspace or _acquire_workspace(self._program.arena_size)
+        self._table[runner.ARENA_BASE] = workspace.arena_address
+        return workspace
 
     def _bind_inputs(self, arrays: Mapping[Any, Array]) -> None:
         """Put the inputs' addresses into the base table. A resumed run binds only the inputs that it writes."""

@@ -31,7 +31,7 @@ class CancelToken:
     @property
     def cancel_flag(self) -> Array:
         """An array whose first element is set when the work is cancelled, for a numba function to watch."""
-        return np.frombuffer(self._flags, np.int64)
+        return np.ctypeslib.as_array(self._flags)
 
     def cancel(self) -> None:
         self._flags[0] = 1

@@ -2,7 +2,7 @@
 
 | Module | Job |
 |---|---|
-| `schemas` | A fit's options and its report. The client imports this and `roles`, which load no compiler |
+| `schemas` | The options and the reports. The client imports this and `roles`, which load no compiler |
 | `statements` | Splits the text into statements, and points errors back into it |
 | `densities` | The distributions that may stand to the right of `~` |
 | `roles` | Decides which names are columns and which are parameters, and checks the model as a whole |
@@ -15,4 +15,5 @@
 | `profiles` | Confidence intervals by profile likelihood |
 | `predictions` | Bands at new rows, and the curves for a plot |
 | `report` | Runs a fit, and collects its report |
+| `posterior` | Samples the posterior instead, and collects that report |
 """

@@ -154,7 +154,9 @@ class Estimator:
         search_type: Any = Minimizer if self.model.is_likelihood else Fitter
         request = self._request(start, self.parameters.bounds, settings.max_iterations)
         request = request.model_copy(update={"starts": settings.starts})
-        result, _ = MultiStart(search_type, self.parameters.engine.fork(), request, None).run(nullcontext, lambda: None)
+        result, *_ = MultiStart(search_type, self.parameters.engine.fork(), request, None).run(
+            nullcontext, lambda: None
+        )
         self.start_losses = result.start_losses
         return dict(result.parameters)
 

@@ -23,6 +23,7 @@ from gradwire_engine.graph.graph import Graph
 RESIDUALS = "fit.residuals"
 """What least squares makes small. For a likelihood, these only guide the search for a start."""
 LOG_LIKELIHOOD, LOSS, DERIVED = "fit.log_likelihood", "fit.loss", "fit.derived"
+LOG_POSTERIOR = "fit.log_posterior"
 SCATTER = "fit.scatter"
 """The parameter for the residuals' standard deviation, where a likelihood has statements without a distribution."""
 
@@ -92,15 +93,23 @@ def _code_node(column: str) -> str:
 class ModelGraph:
     """The nodes for a model. Columns, parameters, definitions and states keep their own names."""
 
-    def __init__(self, roles: Roles, columns: Columns, find_code: Callable[[Sequence[str], str], int | None]) -> None:
+    def __init__(
+        self,
+        roles: Roles,
+        columns: Columns,
+        find_code: Callable[[Sequence[str], str], int | None],
+        *,
+        is_posterior: bool = False,
+    ) -> None:
         """`find_code` gives the index of a label in the text among a column's labels."""
         self.roles, self.columns, self._find_code = roles, columns, find_code
+        self.is_posterior = is_posterior
         self._sources: dict[str, tuple[Expression, list[str]]] = {}
         """For each node that is a formula from the text, that formula and the words that it became."""
         self.has_sigma = SIGMA in columns.numbers or roles.sigma is not None
         self.is_absolute = self.has_sigma if roles.settings.absolute_sigma is None else roles.settings.absolute_sigma
         has_density = any(relation.density for relation in roles.observations)
-        self.is_likelihood = has_density or bool(roles.priors) or roles.has_fitted_sigma
+        self.is_likelihood = is_posterior or has_density or bool(roles.priors) or roles.has_fitted_sigma
         has_plain = not all(relation.density for relation in roles.observations)
         self.has_scatter = self.is_likelihood and has_plain and not (self.is_absolute or roles.has_fitted_sigma)
 
@@ -134,7 +143,7 @@ class ModelGraph:
         return graph
 
     def on_rows(self, rows: Array) -> "ModelGraph":
-        return ModelGraph(self.roles, self.columns.take(rows), self._find_code)
+        return ModelGraph(self.roles, self.columns.take(rows), self._find_code, is_posterior=self.is_posterior)
 
     def has_independent_rows(self, graph: Graph) -> bool:
         """Return whether each row's fitted value depends on no other row, as it does through `mean(x)`."""
@@ -144,6 +153,16 @@ class ModelGraph:
                 if node.op.operation.name in _ALONG_ROWS or not (is_joining or "rows" in node.outputs[0].shape):
                     return False
         return True
+
+    def doubts(self, graph: Graph, *, is_predicting: bool) -> Iterator[str]:
+        """Yield a warning for each way in which the model may not treat the rows as its user meant."""
+        if is_predicting and not self.has_independent_rows(graph):
+            yield "the model combines rows, as mean(x) does, and the prediction combines the new rows in their place"
+        if titles := self._inputs_that_split_one_series():
+            yield (
+                f"the rows seem to be one time series, but each value of {', '.join(map(quote, titles))} has its own "
+                "solution from the initial values; write an input that changes as a formula of the time"
+            )
 
     def inputs(self, columns: Columns) -> dict[str, Array]:
         """Return the value of each input for these rows."""
@@ -222,6 +241,10 @@ class ModelGraph:
         if self.is_likelihood:
             self._add(LOG_LIKELIHOOD, log_density(self.observations))
             self._add(LOSS, f"-({LOG_LIKELIHOOD} + {log_density(self.priors)})")
+        if (
+            self.is_posterior
+        ):  # The scatter has Jeffreys's prior, under which a linear model's intervals are those of a fit.
+            self._add(LOG_POSTERIOR, f"-{LOSS}" + f" - log({SCATTER})" * self.has_scatter)
         if derived := self.roles.derived:
             self._add(DERIVED, join([f"1.0 * {name}" for name in derived]))
 
@@ -230,7 +253,7 @@ class ModelGraph:
 
     # Differential equations
 
-    def inputs_that_split_one_series(self) -> list[str]:
+    def _inputs_that_split_one_series(self) -> list[str]:
         """Return the headers of the equations' inputs that change from row to row while the time only rises."""
         roles, numbers = self.roles, self.columns.numbers
         if roles.time is None or not numbers[roles.time].ndim or not (np.diff(numbers[roles.time]) > 0).all():

@@ -56,6 +56,14 @@ class Parameters:
             is_absent[tuple(self.model.columns.codes[column] for column in self.model.roles.groups[name])] = False
         return is_absent
 
+    def is_unknowable(self, name: str) -> Array:
+        """Like `is_absent`, except that a prior gives an element a posterior."""
+        has_prior = any(prior.left.texts == [name] for prior in self.model.roles.priors)
+        return self.is_absent(name) & (not (has_prior and self.model.is_posterior))
+
+    def reported_groups(self) -> dict[str, list[str] | list[list[str]]]:
+        return {name: axes if len(axes) > 1 else axes[0] for name, axes in self.groups.items()}
+
     def _read_start(self, name: str, value: object) -> Array:
         """A single number is repeated for each group. With one group, a start may also be given by label."""
         if isinstance(value, Mapping) and len(self.groups.get(name, ())) == 1 and "dtype" not in value:
@@ -81,7 +89,7 @@ class Parameters:
                 low, high = np.fmax(low, first), np.fmin(high, last)
                 if (low > high).any():
                     raise prior.left.error(f"the bounds of {quote(name)} leave nothing of its prior's support")
-        is_absent, held = self.is_absent(name), start.clip(low, high)
+        is_absent, held = self.is_unknowable(name), start.clip(low, high)
         return np.where(is_absent, held, low), np.where(is_absent, held, high)
 
     def _support_end(self, arguments: Mapping[str, str], end: float | str) -> Array | float:

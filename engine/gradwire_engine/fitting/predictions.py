@@ -20,19 +20,28 @@ _MAX_CURVES = 100
 _CURVE_FIELDS = "curve_x", "curve", "lower", "upper"
 
 
+def stack_bands(bands: list[FitPrediction]) -> FitPrediction:
+    """With several responses, each array has one more leading axis."""
+    if len(bands) == 1:
+        return bands[0]
+    names = [name for name, _ in bands[0] if name != "level" and all(getattr(x, name) is not None for x in bands)]
+    stacked = {name: np.array(np.broadcast_arrays(*(getattr(x, name) for x in bands))) for name in names}
+    return FitPrediction(level=bands[0].level, **stacked)
+
+
+def knows_scatter(model: ModelGraph, columns: Columns) -> bool:
+    """Return whether new rows have the columns that `sigma` needs."""
+    needed = model.roles.columns_of(model.roles.sigma) if model.roles.sigma else [SIGMA] * model.has_sigma
+    return all(name in columns.numbers or name in columns.codes for name in needed)
+
+
 class Predictor:
     def __init__(self, model: ModelGraph, best: Solution, uncertainty: Uncertainty) -> None:
         self._model, self._search, self._uncertainty = model, best.search, uncertainty
         self._level = model.roles.settings.level
 
     def predict(self, columns: Columns) -> FitPrediction:
-        """With several responses, each array has one more leading axis."""
-        bands = [self._band(term, columns, for_new=True) for term in self._model.observations]
-        if len(bands) == 1:
-            return bands[0]
-        names = [name for name, _ in bands[0] if name != "level" and all(getattr(x, name) is not None for x in bands)]
-        stacked = {name: np.array(np.broadcast_arrays(*(getattr(x, name) for x in bands))) for name in names}
-        return FitPrediction(level=self._level, **stacked)
+        return stack_bands([self._band(term, columns, for_new=True) for term in self._model.observations])
 
     def _compute(self, names: list[str], feed: Feed) -> list[Array]:
         found = forward(self._search.model, names, self._search.feed_at(self._search.best_point, feed))
@@ -48,7 +57,7 @@ class Predictor:
             ]
             if term.density.support[0] == 0:
                 lower, upper = _band_within(centre, upper - centre, ends[1])
-        if not for_new or not self._knows_scatter(columns):
+        if not for_new or not knows_scatter(self._model, columns):
             return band.model_copy(update={"lower": lower, "upper": upper})
 
         if term.density is None:
@@ -67,12 +76,6 @@ class Predictor:
             return band
         arrays = zip(("lower", "upper", "new_lower", "new_upper"), (lower, upper, *new), strict=True)
         return band.model_copy(update={name: np.asarray(x) for name, x in arrays})
-
-    def _knows_scatter(self, columns: Columns) -> bool:
-        """Return whether new rows have the columns that `sigma` needs."""
-        roles = self._model.roles
-        needed = roles.columns_of(roles.sigma) if roles.sigma else [SIGMA] * self._model.has_sigma
-        return all(name in columns.numbers or name in columns.codes for name in needed)
 
     # The plot
 

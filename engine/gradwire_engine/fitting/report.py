@@ -80,15 +80,12 @@ class _Reporter:
             covariance=Covariance(names=np.array(self._labels)[self._is_shown].tolist(), matrix=covariance),
             correlations=covariance / deviations / deviations[:, None],
             derived=self._derive(),
-            groups={name: axes if len(axes) > 1 else axes[0] for name, axes in self._parameters.groups.items()},
+            groups=self._parameters.reported_groups(),
             **self._measure_fit(observed, fitted),
             fitted=_stack(fitted),
             residuals=_stack([y - centre for y, centre in zip(observed, fitted, strict=True)]),
             rows=model.columns.rows,
-            columns={
-                "sigma" if name == SIGMA else model.roles.text.headers.get(name, name): header
-                for name, header in model.roles.titles.items()
-            },
+            columns=model.roles.reported_columns(),
             rivals=[
                 Rival(
                     parameters=self._by_parameter(x.search.best_point),
@@ -170,13 +167,7 @@ class _Reporter:
             x = model.columns.numbers.get(name, np.zeros(1))
             if abs(x.mean()) > 1000 * np.ptp(x) > 0:
                 yield f"{quote(roles.titles[name])} has a large offset; subtract it in the formula"
-        if new_rows is not None and not model.has_independent_rows(self._search.model.graph):
-            yield "the model combines rows, as mean(x) does, and the prediction combines the new rows in their place"
-        if titles := model.inputs_that_split_one_series():
-            yield (
-                f"the rows seem to be one time series, but each value of {', '.join(map(quote, titles))} has its own "
-                "solution from the initial values; write an input that changes as a formula of the time"
-            )
+        yield from model.doubts(self._search.model.graph, is_predicting=new_rows is not None)
 
     def _describe_rival(self, rival: Solution) -> str:
         differing = np.flatnonzero(self._estimator.differences(rival, self._best, self._uncertainty))

@@ -132,6 +132,10 @@ class Roles:
     def has_fitted_sigma(self) -> bool:
         return self.sigma is not None and not set(self.parameters).isdisjoint(self.reach(self.sigma))
 
+    def reported_columns(self) -> dict[str, str]:
+        """Return the header of each column, by the name that the user wrote for it."""
+        return {"sigma" if name == SIGMA else self.text.headers.get(name, name): x for name, x in self.titles.items()}
+
     def warnings(self) -> Iterator[str]:
         used = self._fitted_names()
         for name in self.text.definitions:

@@ -1,4 +1,4 @@
-"""The options and the report of a fit."""
+"""The options and the reports of fitting and of sampling."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeAlias
@@ -7,8 +7,10 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 
 from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.validation import ReplySchema, StrictSchema
+from gradwire_engine.model.settings import Seed
 from gradwire_engine.solvers.base import Fraction, Real
 from gradwire_engine.solvers.least_squares import FitResult, Penalty, Prediction
+from gradwire_engine.solvers.sample import SampleResult, SamplerOptions
 from gradwire_engine.solvers.search.schemas import Bounds, Covariance, MaxIterations, Tolerance
 
 Intervals: TypeAlias = Literal["wald", "profile"]
@@ -16,7 +18,9 @@ Method: TypeAlias = Literal["least squares", "maximum likelihood", "maximum a po
 _Names: TypeAlias = Annotated[Sequence[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 
 
-class FitSettings(StrictSchema):
+class ModelSettings(StrictSchema):
+    """What fitting and sampling share."""
+
     formula: str
     """The model: one statement such as `y ~ a * exp(-b * x)`, or several on lines or between semicolons."""
     start: dict[str, TensorData] = Field(default_factory=dict)
@@ -31,7 +35,17 @@ class FitSettings(StrictSchema):
     time: str | None = None
     """The column that differential equations run along. Default: `time` or `t`."""
     level: Fraction = 0.95
-    """The confidence level of intervals and bands."""
+    """The level of intervals and bands."""
+
+
+class PosteriorOptions(SamplerOptions):
+    seed: Seed | None = None
+    """Default: a random one, which the report gives."""
+    return_draws: bool = False
+    """Whether the report has the draws themselves."""
+
+
+class FitSettings(ModelSettings):
     intervals: Intervals = "wald"
     plot: bool = False
     """Whether the report has what is needed to draw the fit."""
@@ -88,12 +102,29 @@ class Plot(ReplySchema):
     series: list[PlotSeries]
 
 
-class FitReport(FitResult):
+class ModelReport(ReplySchema):
+    """What the reports of fitting and of sampling share."""
+
+    level: float
+    groups: dict[str, list[str] | list[list[str]]]
+    """For each parameter by groups, its labels. With two groups, there is a list of labels for each axis."""
+    rows: int
+    dropped: int = 0
+    """How many rows were left out for a missing value."""
+    dropped_rows: TensorData = ()
+    """Their positions among the data's rows, from 0."""
+    columns: dict[str, str]
+    """The header of the column that each name was read from."""
+    warnings: list[str]
+    deprecations: list[str] | None = None
+    """A warning for each deprecated spelling of an op in the model."""
+
+
+class FitReport(ModelReport, FitResult):
     """The result of a fit. An element of a parameter by groups is named by its labels, as `k[drug]`."""
 
     covariance: Covariance
     method: Method
-    level: float
     intervals: dict[str, TensorData]
     """The low and the high end of each parameter's confidence interval."""
     p_values: dict[str, TensorData]
@@ -101,8 +132,6 @@ class FitReport(FitResult):
     correlations: TensorData
     """A matrix in the order of the covariance's names."""
     derived: dict[str, Derived]
-    groups: dict[str, list[str] | list[list[str]]]
-    """For each parameter by groups, its labels. With two groups, there is a list of labels for each axis."""
     log_likelihood: Real | None = None
     """This leaves out any priors. Like `aic` and `bic`, it is absent unless the fit converged, and under a robust
     penalty."""
@@ -116,18 +145,24 @@ class FitReport(FitResult):
     """A value for each row that was used. With several responses, there is one such vector for each."""
     residuals: TensorData
     """The observed values less the fitted ones."""
-    rows: int
-    dropped: int = 0
-    """How many rows were left out for a missing value."""
-    dropped_rows: TensorData = ()
-    """Their positions among the data's rows, from 0."""
-    columns: dict[str, str]
-    """The header of the column that each name was read from."""
     rivals: list[Rival]
-    deprecations: list[str] | None = None
-    """A warning for each deprecated spelling of an op in the model."""
     prediction: FitPrediction | None = None
     plot: Plot | None = None
+
+
+class PosteriorReport(ModelReport, SampleResult):
+    """The result of sampling. The summary has the parameters, and each definition that uses no column."""
+
+    seed: int
+    intervals: dict[str, TensorData]
+    """The low and the high end of each central credible interval."""
+    flat_priors: list[str]
+    """The parameters that have no prior, and so a flat one."""
+    prediction: FitPrediction | None = None
+    """The curve's posterior mean, with its standard deviation as the standard error."""
+    draws: dict[str, TensorData] | None = None
+    statistics: dict[str, TensorData] | None = None
+    """The sampler's own record of each draw. Like `draws`, it comes only on request."""
 
 
 def labels_by_axis(labels: Sequence[Any]) -> Sequence[Sequence[str]]:

@@ -22,13 +22,13 @@ _MAX_SEPARATE_ELEMENTS = 24
 _SEEDS = 3
 
 
-def find_starts(parameters: Parameters) -> list[Minimum]:
+def find_starts(parameters: Parameters, *, by_least_squares_alone: bool = False) -> list[Minimum]:
     """Return none if the solver needs no more starts, or if the model is nowhere finite, which it will explain."""
     variables = parameters.variables
     is_settled = parameters.is_linear | ~variables.is_free
     if all(is_settled[variables.slices[name]].all() for name in parameters.without_start):
         return []
-    return _StartSearch(parameters).run()
+    return _StartSearch(parameters).run(by_least_squares_alone)
 
 
 class _StartSearch:
@@ -45,11 +45,11 @@ class _StartSearch:
         # The blocks of candidates are too small to be worth sending to a cluster's workers.
         self._engine = Model(graph, backend=parameters.engine.backend._replace(executor=None))
 
-    def run(self) -> list[Minimum]:
+    def run(self, by_least_squares_alone: bool) -> list[Minimum]:
         """Least squares comes first even for a likelihood, because it can solve for the linear parameters."""
         in_residuals = used_parameters(self._engine.graph, RESIDUALS)
         minima = self._search([name for name, node in self._nodes.items() if node in in_residuals], None)
-        if self._model.is_likelihood:
+        if self._model.is_likelihood and not by_least_squares_alone:
             minima = self._search(list(self._nodes), minima[:_SEEDS])
         shapes, names = self._parameters.variables.shapes, {node: name for name, node in self._nodes.items()}
         return [

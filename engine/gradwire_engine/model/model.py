@@ -163,6 +163,8 @@ class Model:
         self.tensors = tensors or {}
         self.optimizer_state = OptimizerState()
         self.assignments = 0
+        self.attached_bytes = 0
+        """What the session holds besides, such as a sampler's draws. It counts against the same limit."""
         self.on_write: WriteListener | None = None
         """Is called before a program writes an array in place."""
         self.recent_programs: dict[Hashable, Program] = {}
@@ -176,7 +178,11 @@ class Model:
     def nbytes(self) -> int:
         state = self.optimizer_state
         gradients = (g.values if isinstance(g, SparseGradient) else g for g in state.accumulated.values())
-        return self._tensor_bytes + sum(array.nbytes for array in (*state.arrays.values(), *gradients))
+        return (
+            self._tensor_bytes
+            + self.attached_bytes
+            + sum(array.nbytes for array in (*state.arrays.values(), *gradients))
+        )
 
     @property
     def revision(self) -> Hashable:

@@ -113,7 +113,7 @@ class Window(Primitive):
     def select(self, x: Array) -> Array:
         """Return the window of a NumPy array, as a view."""
         strides = [sum(map(operator.mul, step, x.strides)) for step in self.steps]
-        origin = x[(*(slice(index, None) for index in self.start), ...)]
+        origin = x[tuple(slice(index, None) for index in self.start) or ...]
         return np.lib.stride_tricks.as_strided(origin, concrete_shape(self.shape), strides, writeable=False)
 
     def with_batch_axis(self, size: int) -> "Window":

@@ -52,9 +52,17 @@ def native(function: F) -> F:
 
 def entry_point(function: F) -> F:
     """Compile a function of int64s that Python calls, and that runs without the GIL."""
-    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    with use_cache(_CACHE):
-        return cast(F, numba.njit(signature, nogil=True, cache=True, **_FLAGS)(function))
+    return array_entry_point(f"i8({', '.join(['i8'] * function.__code__.co_argcount)})")(function)
+
+
+def array_entry_point(signature: str) -> Callable[[F], F]:
+    """Like `entry_point`, for a function that takes NumPy arrays too. It can index them, but not allocate any."""
+
+    def decorate(function: F) -> F:
+        with use_cache(_CACHE):
+            return cast(F, numba.njit(signature, nogil=True, cache=True, **_FLAGS)(function))
+
+    return decorate
 
 
 class ArrayRef(Protocol):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeAlias
 
 from pydantic import Field, WithJsonSchema
 
-from gradwire_engine.core.arrays import NON_FINITE
+from gradwire_engine.core.arrays import NON_FINITE, TensorData
 from gradwire_engine.core.validation import ReplySchema
 from gradwire_engine.model.settings import CallSettings
 
@@ -77,6 +77,15 @@ class JobResult(ReplySchema):
         return LearningCurves()
 
 
+class Draws(ReplySchema):
+    """What a job has drawn. It is stored apart from the job's result, and counts against the session's memory."""
+
+    draws: dict[str, TensorData]
+    """For each node, a tensor `[chain, draw, ...]`."""
+    statistics: dict[str, TensorData]
+    """The sampler's own record of each draw, by ArviZ's names, such as `lp` and `diverging`."""
+
+
 S = TypeVar("S", bound=JobSettings)
 R_co = TypeVar("R_co", bound=JobResult, covariant=True)
 
@@ -86,6 +95,7 @@ class Outcome(NamedTuple, Generic[R_co]):
 
     result: R_co
     cancelled: bool = False
+    draws: Draws | None = None
 
 
 class Solver(ABC):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from gradwire_engine.solvers import least_squares, minimize, train
+from gradwire_engine.solvers import least_squares, minimize, sample, train
 from gradwire_engine.solvers.base import JobKind, JobSettings, Solver, SolverState
 
 if TYPE_CHECKING:
@@ -12,6 +12,7 @@ _KINDS: list[JobKind[Any]] = [
     train.KIND,
     minimize.KIND,
     least_squares.KIND,
+    sample.KIND,
 ]
 JOB_KINDS = {kind.name: kind for kind in _KINDS}
 

@@ -119,12 +119,12 @@ def _cancel_flag() -> Array:
 
 
 def _candidate_orders(pattern: Matrix) -> Iterator[Array]:
-    """Yield orders, the cheapest to find first. Each leaves the much fuller rows, such as a shared parameter's, last."""
+    """Yield orders, the cheapest to find first. Each leaves dense rows, such as a shared parameter's, last."""
     degrees = np.diff(pattern.indptr)
     yield np.argsort(np.frexp(degrees)[1] // 2, kind="stable")
     is_dense = degrees > 10 * len(degrees) ** 0.5
     kept, dense = np.flatnonzero(~is_dense), np.flatnonzero(is_dense)
-    graph = sparse.csr_array(pattern[kept][:, kept].astype(bool) + sparse.eye_array(len(kept), dtype=bool), dtype=float)
+    graph = (pattern[kept][:, kept].astype(bool) + sparse.eye_array(len(kept), dtype=bool)).astype(float)
     order = csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True) if len(kept) else kept
     yield np.append(kept[order], dense)
     places = np.argsort(order)

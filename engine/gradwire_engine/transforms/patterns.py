@@ -191,7 +191,7 @@ class _ElementGraph:
     def _multiply(self, x: Vertices, is_nonzero: Array | None) -> Vertices:
         """Return the vertices of `x @ matrix`, given which elements of the matrix are not zero if that is known."""
         if is_nonzero is not None:
-            is_nonzero = is_nonzero.any(axis=tuple(range(is_nonzero.ndim - 2)))
+            is_nonzero = np.asarray(is_nonzero.any(axis=tuple(range(is_nonzero.ndim - 2))))
             edges = x[..., 0].size * np.count_nonzero(is_nonzero)
             if edges <= _MAX_PRODUCT_EDGES and not is_nonzero.all():
                 inner, columns = is_nonzero.nonzero()

@@ -23,7 +23,7 @@ from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.dtypes import DType, FloatType
 from gradwire_engine.core.leaves import FixedSize
 from gradwire_engine.core.validation import ReplySchema, StrictSchema
-from gradwire_engine.fitting.schemas import FitSettings
+from gradwire_engine.fitting.schemas import FitSettings, ModelSettings, PosteriorOptions
 from gradwire_engine.model.settings import CallSettings, Seed
 from gradwire_engine.nn.optimizers import AnyOptimizer
 from gradwire_engine.solvers.base import JobResult, JobSettings, LossPoint, Progress, Real
@@ -419,7 +419,7 @@ class Health(ReplySchema):
 # Fits
 
 
-class FitRequest(FitSettings, TableOptions):
+class DataOptions(TableOptions):
     data: Any
     """`{column: values}`, where text is a label and null is missing; or a list of rows; or a table's text; or
     `{"file": bytes}`, in base64 for JSON, with a workbook or with text in any encoding."""
@@ -433,6 +433,14 @@ class FitRequest(FitSettings, TableOptions):
     """A file's encoding. Default: the one of its byte order mark, or UTF-8, or Windows-1252."""
     row_names: Any = None
     """What messages call each row of `{column: values}`. Default: its position from 0."""
+
+
+class FitRequest(DataOptions, FitSettings):
+    pass
+
+
+class SampleRequest(PosteriorOptions, DataOptions, ModelSettings):
+    pass
 
 
 # Query strings
@@ -472,6 +480,11 @@ class TensorParams(UrlParams):
     @property
     def name_list(self) -> list[str] | None:
         return None if self.names is None else [name for name in self.names.split(",") if name]
+
+
+class DrawParams(TensorParams):
+    names: str | None = None
+    """The nodes whose draws to read, separated by commas. Default: all."""
 
 
 class UploadParams(TensorParams, TableOptions):

@@ -1,8 +1,9 @@
-"""Reads the data of a fit for its model, leaves out the rows that lack a value, and runs the fit."""
+"""Reads the data for a model that is written as text, leaves out the rows that lack a value, and fits or samples."""
 
 import base64
 import binascii
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,19 +13,32 @@ from gradwire_engine.core.errors import GraphError, NonFiniteError, errors_at, q
 from gradwire_engine.fitting import report
 from gradwire_engine.fitting.model_graph import Columns, ModelGraph
 from gradwire_engine.fitting.roles import SIGMA, ColumnQuery, Roles
-from gradwire_engine.fitting.schemas import FitReport
+from gradwire_engine.fitting.schemas import FitReport, ModelReport, PosteriorReport
 from gradwire_engine.model.model import Backend
 from gradwire_server.files.headers import find_near_miss
 from gradwire_server.files.labels import encode_column, find_categories, find_code
 from gradwire_server.files.mappings import MappedTable, read_mapping
 from gradwire_server.files.numbers import find_missing, missing_value_error, parse_columns
 from gradwire_server.files.opening import open_table
-from gradwire_server.protocol.messages import FitRequest
+from gradwire_server.protocol.messages import FitRequest, SampleRequest
+
+R = TypeVar("R", bound=ModelReport)
 
 _MAX_NAMED_ROWS = 8
 
 
 def fit(request: FitRequest, backend: Backend) -> FitReport:
+    return _with_data(request, lambda model, new_rows: report.fit(model, new_rows, backend), is_posterior=False)
+
+
+def sample(request: SampleRequest, backend: Backend) -> PosteriorReport:
+    from gradwire_engine.fitting import posterior  # A fit should not wait for the sampler to load.
+
+    shared = FitRequest.model_construct(**{name: x for name, x in request if name in FitRequest.model_fields})
+    return _with_data(shared, lambda model, rows: posterior.sample(model, rows, request, backend), is_posterior=True)
+
+
+def _with_data(request: FitRequest, compute: Callable[[ModelGraph, Columns | None], R], *, is_posterior: bool) -> R:
     query = ColumnQuery(request)
     data = _open(request.data, request, query.wanted, query.responses, request.row_names)
     found = data.table.find_columns(query.wanted)
@@ -39,7 +53,7 @@ def fit(request: FitRequest, backend: Backend) -> FitReport:
     dropped = reader.drop_missing(sigma, request.na, is_allowed=request.missing == "drop")
     columns = reader.read()
     new_rows = None if request.predict is None else _read_new_rows(request, query, roles, columns, data.table.notes)
-    result = report.fit(ModelGraph(roles, columns, find_code), new_rows, backend)
+    result = compute(ModelGraph(roles, columns, find_code, is_posterior=is_posterior), new_rows)
     warnings = [*result.warnings, *dict.fromkeys(data.table.notes)]
     return result.model_copy(update={"warnings": warnings, "dropped": len(dropped), "dropped_rows": dropped})
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from gradwire_engine.core.cancellation import Cancelled, CancelToken
 from gradwire_engine.core.context import DEFAULT_CONTEXT, CallContext, safepoint
 from gradwire_engine.core.errors import BusyError
-from gradwire_engine.solvers.base import JobResult, LearningCurves, Outcome, Solver, SolverState
+from gradwire_engine.solvers.base import Draws, JobResult, LearningCurves, Outcome, Solver, SolverState
 from gradwire_server.logs import logger
 from gradwire_server.protocol.messages import JobHistory, JobInfo, JobStatus
 from gradwire_server.protocol.problems import Problem, problem_for
@@ -37,7 +37,7 @@ class JobHost(Protocol):
     def save_progress(self, info: JobInfo, get_state: Callable[[], SolverState]) -> int:
         """Save the model and the solver's state if the session is durable, and return the number of bytes written."""
 
-    def end_job(self, info: JobInfo) -> JobInfo:
+    def end_job(self, info: JobInfo, draws: Draws | None) -> JobInfo:
         """Store the job's final `info`. Return what callers should see, which is a failure if the store failed."""
 
 
@@ -53,11 +53,15 @@ class _MemoryWait(NamedTuple):
 
 
 class _Ending(NamedTuple):
-    """The fields of `JobInfo` that change when a job ends."""
+    """How a job ended."""
 
     status: JobStatus
     result: JobResult | None = None
     error: Problem | None = None
+    draws: Draws | None = None
+
+    def apply_to(self, info: JobInfo) -> JobInfo:
+        return info.model_copy(update={"status": self.status, "result": self.result, "error": self.error})
 
 
 class BackgroundJob:
@@ -136,11 +140,11 @@ class BackgroundJob:
             if self._should_suspend and ending.status == "cancelled":
                 host.save_progress(info, solver.state)
             else:
-                info = host.end_job(info.model_copy(update=ending._asdict()))
+                info = host.end_job(ending.apply_to(info), ending.draws)
             self._info = info
             logger.info("job %s", "suspended" if info.status == "running" else info.status, extra={"job": self.id})
         except Exception as error:
-            self._info = self.info.model_copy(update=self._failure(error)._asdict())
+            self._info = self._failure(error).apply_to(self.info)
         finally:
             self._run = None  # this frees the solver's data
             self._stopped.set()
@@ -160,7 +164,7 @@ class BackgroundJob:
             except Exception as later_error:
                 # The caller learns of the first real error, and a cancellation is not one.
                 return self._failure(later_error) if was_cancelled else ending
-        return _Ending("cancelled" if outcome.cancelled else "done", outcome.result)
+        return _Ending("cancelled" if outcome.cancelled else "done", outcome.result, draws=outcome.draws)
 
     def _run_with_memory_retries(self, solver: Solver, host: JobHost) -> Outcome[JobResult]:
         """Call the solver again after each shortage of memory, until it has gone too long without a step."""

@@ -14,10 +14,10 @@ from gradwire_engine.core.errors import BusyError, GradwireError, quote
 from gradwire_engine.core.limits import UNLIMITED
 from gradwire_engine.core.validation import parse_as
 from gradwire_engine.model.model import Model
-from gradwire_engine.solvers.base import Solver, SolverState
+from gradwire_engine.solvers.base import Draws, Solver, SolverState
 from gradwire_engine.solvers.kinds import create_solver
 from gradwire_server.logs import logger
-from gradwire_server.protocol.messages import JobInfo, JobRequest, NewJob, new_id
+from gradwire_server.protocol.messages import Changed, JobInfo, JobRequest, NewJob, new_id
 from gradwire_server.protocol.problems import ConflictError, Problem, StorageError, UnknownSessionError
 from gradwire_server.sessions.context import TenantContext
 from gradwire_server.sessions.jobs import BackgroundJob
@@ -160,6 +160,19 @@ class Session:
             ended = self._state().ended_jobs()
             return [self._job.info, *ended] if self._job else ended
 
+    def read_draws(self, job_id: str) -> Draws:
+        self.get_job(job_id)
+        if self.running_job(job_id):
+            raise ConflictError(f"job {quote(job_id)} has no draws to give until it ends", code="job_running")
+        return self.read(lambda _: self._state().draws(job_id))
+
+    def delete_draws(self, preconditions: Preconditions, job_id: str) -> Changed:
+        def delete(_: Model, version: int) -> Changed:
+            self._state().delete_draws(job_id)
+            return Changed(version=version)
+
+        return self.change(preconditions, delete)
+
     def _run_job(self, info: JobInfo, solver: Solver) -> BackgroundJob:
         job = BackgroundJob(info, self._tenant.call_context)
         job.start(solver, self)
@@ -193,12 +206,12 @@ class Session:
             self.persistence.save()
         return self.persistence.last_save_bytes
 
-    def end_job(self, info: JobInfo) -> JobInfo:
+    def end_job(self, info: JobInfo, draws: Draws | None) -> JobInfo:
         with self._lock.for_writing:
             self.last_used = time.monotonic()
             try:
                 if state := self.persistence.state:
-                    state.record_job_end(info)
+                    state.record_job_end(info, draws)
                     self.persistence.commit(self.record._replace(job=None))
             except GradwireError as error:
                 failure = {"status": "failed", "result": None, "error": Problem.of(error), "version": self.version}

@@ -11,7 +11,7 @@ _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 @native
-def _splitmix64(state: np.uint64, counter: int) -> np.uint64:
+def splitmix64(state: np.uint64, counter: int) -> np.uint64:
     z = state + np.uint64(counter) * _GOLDEN_GAMMA
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -38,19 +38,19 @@ def uniform(args: UniformArgs, bases: Pointer, chunk: int, scratch: int) -> int:
         target = locate(args.target, bases) + draw * elements * itemsize
         state = np.uint64(args.stream)
         for k in range(keys_per_draw):
-            state = _splitmix64(state, keys[draw * keys_per_draw + k])
+            state = splitmix64(state, keys[draw * keys_per_draw + k])
         if itemsize == 8:
             first, end = chunk_range(chunk, args.chunks, elements)
             for k in range(first, end):
-                pointer(target, np.float64)[k] = np.int64(_splitmix64(state, k) >> np.uint64(11)) * 2.0**-53
+                pointer(target, np.float64)[k] = np.int64(splitmix64(state, k) >> np.uint64(11)) * 2.0**-53
         else:
             singles, unit = pointer(target, np.float32), np.float32(2.0**-24)
             first, end = chunk_range(chunk, args.chunks, elements // 2)
             for k in range(first, end):
-                bits = _splitmix64(state, k)
+                bits = splitmix64(state, k)
                 singles[2 * k] = np.float32(np.int32(bits >> np.uint64(40))) * unit
                 singles[2 * k + 1] = np.float32(np.int32(bits & np.uint64(0xFFFFFF))) * unit
             if elements % 2 and chunk == 0:
-                bits = _splitmix64(state, elements // 2)
+                bits = splitmix64(state, elements // 2)
                 singles[elements - 1] = np.float32(np.int32(bits >> np.uint64(40))) * unit
     return OK

@@ -57,6 +57,16 @@ def ignore_cancellation() -> CallContext:
     return current_context().derive(token=NEVER_CANCELLED)
 
 
+def read_start(model: Model, feed: Feed, wrt: Sequence[str] | None, nodes: Sequence[str]) -> dict[str, Array]:
+    """Return the starting value of each parameter in `wrt`, or by default of those that the nodes use."""
+    graph = model.graph
+    names = used_parameters(graph, *nodes) if wrt is None else resolve_wrt(graph, wrt)
+    for name in names:
+        if not isinstance(graph[name].node.op, Parameter):
+            raise attach_node(name, GraphError("only a parameter can be solved for", code="not_trainable"))
+    return {name: feed.inputs.get(name, model.tensors[name]) for name in names}
+
+
 class Search(Solver, Generic[R]):
     """A local search for the parameters that minimise a node, or its sum of squares.
 
@@ -68,7 +78,7 @@ class Search(Solver, Generic[R]):
         self.model = model
         # The whole search uses one random key, so that a model with random draws is still a deterministic function.
         self.feed = model.feed(settings, is_change=True)
-        self.variables = Variables(self._read_start(settings, nodes), settings.bounds)
+        self.variables = Variables(read_start(model, self.feed, settings.wrt, nodes), settings.bounds)
         self.low, self.high, self.eps = self.variables.low, self.variables.high, self.variables.eps
         self.tolerance = settings.tolerance or self.eps ** (2 / 3)
         self.max_iterations = settings.max_iterations
@@ -82,15 +92,6 @@ class Search(Solver, Generic[R]):
         self._result_arrays = {
             name: allocate(shape, model.graph[name].dtype) for name, shape in self.variables.shapes.items()
         }
-
-    def _read_start(self, settings: SearchSettings, nodes: Sequence[str]) -> dict[str, Array]:
-        """Return the starting value of each parameter to solve for."""
-        graph = self.model.graph
-        names = used_parameters(graph, *nodes) if settings.wrt is None else resolve_wrt(graph, settings.wrt)
-        for name in names:
-            if not isinstance(graph[name].node.op, Parameter):
-                raise attach_node(name, GraphError("only a parameter can be solved for", code="not_trainable"))
-        return {name: self.feed.inputs.get(name, self.model.tensors[name]) for name in names}
 
     @property
     def score(self) -> float:

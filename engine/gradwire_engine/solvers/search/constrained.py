@@ -90,6 +90,7 @@ class ConstrainedMinimizer(Search[MinimizeResult]):
             return verdict
         # SLSQP's last digits and its multipliers are less reliable, so Ipopt finishes what it could not.
         if second_verdict is Verdict.IRREGULAR or (second_verdict is Verdict.OPTIMAL and verdict is Verdict.OPTIMAL):
+            self._scales = self._scales_at(self._best.at)
             return self._run("Ipopt", self._best.at, is_warm=True)
         return second_verdict
 

@@ -80,7 +80,7 @@ class Fitter(Search[FitResult]):
     def _find_sparse_residuals(self, penalty: Penalty) -> SparseResiduals | None:
         query = SparseResidualsQuery(self._settings.residuals, self.variables.names, (), penalty, self._penalty_scale)
         matrix = self.find_sparse(query)
-        return matrix and SparseResiduals(self, matrix)
+        return SparseResiduals(self, matrix) if matrix else None
 
     def _linearize_start(self) -> Linearization:
         """Linearize at the starting point. If it is not finite, raise an error that names the node at fault."""

@@ -164,14 +164,12 @@ def _write(pointer: Any, values: Array | float) -> bool:
 
 
 def _pointer(array: Array) -> Any:
-    assert array.dtype == np.float64 and array.flags.c_contiguous
-    return array.ctypes.data_as(_NUMBERS)
+    return np.ascontiguousarray(array, float).ctypes.data_as(_NUMBERS)
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    package = importlib.util.find_spec("casadi")
-    assert package is not None and package.origin is not None
+    package: Any = importlib.util.find_spec("casadi")
     library = ctypes.CDLL(
         str(Path(package.origin).with_name("libipopt.dylib" if sys.platform == "darwin" else "libipopt.so"))
     )

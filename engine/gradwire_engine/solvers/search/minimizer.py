@@ -101,7 +101,7 @@ class Minimizer(Search[MinimizeResult]):
         return Verdict.OPTIMAL if has_settled and 0 <= self.best_loss <= previous.loss / 100 else Verdict.IMPROVABLE
 
     def _approach_by_newton_if_slow(self) -> None:
-        """If L-BFGS-B needs many iterations and the Hessian is sparse, let Ipopt's Newton steps get near the minimum."""
+        """If L-BFGS-B needs many iterations and the Hessian is sparse, let Ipopt get near the minimum."""
         first = self.iterations
         run_method(self, self._evaluate_best(), self._settings, self._set_best, _ITERATIONS_BEFORE_NEWTON)
         query = SparseHessianQuery(self._loss_name, self.variables.names, ())

@@ -76,8 +76,8 @@ class MultiStart(Solver, Generic[S, R]):
         if self._final_search is None:
             with ignore_cancellation():
                 self._final_search = self._factory.create(self._best)
-        result, cancelled = self._final_search.run(write_lock, save_if_due)
-        return Outcome(self._with_start_losses(result), cancelled)
+        outcome = self._final_search.run(write_lock, save_if_due)
+        return outcome._replace(result=self._with_start_losses(outcome.result))
 
     def progress(self) -> Progress:
         return Progress(steps=len(self._losses), total=len(self._starts), loss=self._lowest_loss)

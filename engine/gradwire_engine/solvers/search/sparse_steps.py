@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -21,12 +21,14 @@ from gradwire_engine.core.errors import LimitError
 from gradwire_engine.core.memory import check_bytes
 from gradwire_engine.model.sparse_derivatives import SparseMatrix
 from gradwire_engine.solvers.search import optimality
-from gradwire_engine.solvers.search.base import Search
 from gradwire_engine.solvers.search.fit_optimality import MIN_RELIABLE_LOSS, judge_zero_loss
 from gradwire_engine.solvers.search.gauss_newton import Linearization, ProposedStep
 from gradwire_engine.solvers.search.optimality import Finding, Verdict
 from gradwire_engine.solvers.search.uncertainty import MAX_FACTOR_WORK, SparseInformation, factor_with_ridge
 from gradwire_engine.sparsity.cholesky import Elimination, Matrix
+
+if TYPE_CHECKING:
+    from gradwire_engine.solvers.search.fitter import Fitter
 
 Preconditioner: TypeAlias = Callable[[Array], Array]
 
@@ -56,7 +58,7 @@ class _NormalEquations:
 class SparseResiduals:
     """Linearizes a fit's residuals, whose Jacobian has a known pattern."""
 
-    def __init__(self, search: Search[Any], matrix: SparseMatrix[tuple[Array, Array, float, float]]) -> None:
+    def __init__(self, search: "Fitter", matrix: SparseMatrix[tuple[Array, Array, float, float]]) -> None:
         self._search, self._matrix = search, matrix
         self._equations: _NormalEquations | None = None
         with suppress(LimitError):
@@ -99,7 +101,7 @@ class SparseLinearization(Linearization):
         return np.sqrt(np.bincount(self._matrix.indices, self._matrix.data**2, len(self.point)))
 
     @property
-    def projected_column_norms(self) -> Array:  # type: ignore[override]
+    def projected_column_norms(self) -> Array:
         return self.column_norms
 
     @cached_property
@@ -121,7 +123,7 @@ class SparseLinearization(Linearization):
             length = math.sqrt(weights @ solution.step**2)
             if damping and length <= 1.5 * radius:
                 break
-            curvature = (weights * solution.step) @ solution.precondition(weights * solution.step)
+            curvature = float((weights * solution.step) @ solution.precondition(weights * solution.step))
             damping = min(upper, max(4 * damping, damping + (length / radius - 1) * length**2 / curvature, 1e-14))
             solution = self._solve_damped(self.residuals, is_free, damping * weights)
         shortened = solution.step * min(1, 1.5 * radius / math.sqrt(weights @ solution.step**2))
@@ -179,7 +181,7 @@ class SparseLinearization(Linearization):
 
     @cached_property
     def _system(self) -> tuple[Elimination, Matrix] | None:
-        return self.equations and (self.equations.elimination, self.equations.form(self._scaled))
+        return (self.equations.elimination, self.equations.form(self._scaled)) if self.equations else None
 
     @cached_property
     def _undamped(self) -> _Solution:

@@ -26,14 +26,14 @@ class Variables:
         if unknown := bounds.keys() - parameters.keys():
             raise unknown_name_error("parameter", unknown.pop(), self.names)
         limits = [read_bounds(name, shape, bounds.get(name, (None, None))) for name, shape in self.shapes.items()]
-        low, high = np.concatenate([np.empty((2, 0)), *limits], axis=1)
+        low, high = self.all_bounds = np.concatenate([np.empty((2, 0)), *limits], axis=1)
         self.is_free: Array = low < high
         """A mask over all the parameters' elements, flattened and concatenated."""
         if not self.is_free.any():
             raise GraphError("there is no parameter to solve for", code="no_parameters")
         self._free_elements = np.flatnonzero(self.is_free)
-        self._all_elements = self._concatenate(parameters).clip(low, high)
-        self.start: Array = self._all_elements[self.is_free]
+        self.all_elements = self._concatenate(parameters).clip(low, high)
+        self.start: Array = self.all_elements[self.is_free]
         self.low: Array = low[self.is_free]
         self.high: Array = high[self.is_free]
         self.eps = max(float(np.finfo(x.dtype).eps) for x in parameters.values())
@@ -45,19 +45,19 @@ class Variables:
 
     def unflatten(self, vector: Array, fill: float | None = None) -> dict[str, Array]:
         """Return a float64 array for each parameter. A fixed element gets `fill`, or by default its own value."""
-        elements = self._all_elements.copy() if fill is None else np.full_like(self._all_elements, fill)
+        elements = self.all_elements.copy() if fill is None else np.full_like(self.all_elements, fill)
         elements[self.is_free] = vector
         return {name: elements[part].reshape(self.shapes[name]) for name, part in self.slices.items()}
 
     def unflatten_batch(self, points: Array) -> dict[str, Array]:
         """Like `unflatten`, for each row of a matrix."""
-        elements = np.tile(self._all_elements, (len(points), 1))
+        elements = np.tile(self.all_elements, (len(points), 1))
         elements[:, self.is_free] = points
         return {name: elements[:, part].reshape(-1, *self.shapes[name]) for name, part in self.slices.items()}
 
     def forget(self, masks: Mapping[str, Array]) -> None:
         """Make NaN of the fixed elements in these masks."""
-        self._all_elements[self._concatenate(masks) > 0] = math.nan
+        self.all_elements[self._concatenate(masks) > 0] = math.nan
 
     def labels(self, groups: Mapping[str, Sequence[Sequence[str]]] = {}) -> list[str]:
         """Return a name for each variable, such as `k` or `w[0]`. `groups` has labels for some leading axes."""

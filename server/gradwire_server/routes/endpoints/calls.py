@@ -1,7 +1,7 @@
-"""The endpoints that compute values and derivatives, fit a model, or take an optimizer step."""
+"""The endpoints that compute values and derivatives, fit or sample a model, or take an optimizer step."""
 
 from gradwire_engine.core.errors import GraphError
-from gradwire_engine.fitting.schemas import FitReport
+from gradwire_engine.fitting.schemas import FitReport, PosteriorReport
 from gradwire_engine.model import queries, steps
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend, Model
@@ -24,6 +24,14 @@ def fit(backend: Backend, body: m.FitRequest) -> FitReport:
     from gradwire_server.sessions import fits  # It loads SciPy, which would slow the server's start.
 
     return fits.fit(body, backend)
+
+
+@endpoint("POST", "/v1/sample")
+def sample(backend: Backend, body: m.SampleRequest) -> PosteriorReport:
+    """Draw from the posterior of a model that is written as text, given a table. Nothing is kept."""
+    from gradwire_server.sessions import fits
+
+    return fits.sample(body, backend)
 
 
 @endpoint("POST", f"{SESSION}/forward", try_nonblocking=True)

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from gradwire_engine.core.errors import BusyError, GradwireError
+from gradwire_engine.core.errors import BusyError, GradwireError, unknown_name_error
+from gradwire_engine.solvers.base import Draws
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, Events, Offload, Subrequest, endpoint
 from gradwire_server.sessions.jobs import BackgroundJob
@@ -49,6 +50,24 @@ def read_history(session: Session, job: str) -> m.JobHistory:
     """Read a training job's learning curves so far."""
     found = session.get_job(job)
     return session.read(lambda _: found.history())
+
+
+@endpoint("GET", f"{JOB}/draws")
+def read_draws(session: Session, job: str, query: m.DrawParams) -> Draws:
+    """Read the draws of a `sample` job that has ended."""
+    found = session.read_draws(job)
+    if (names := query.name_list) is None:
+        return found
+    for name in names:
+        if name not in found.draws:
+            raise unknown_name_error("node", name, found.draws)
+    return found.model_copy(update={"draws": {name: found.draws[name] for name in names}})
+
+
+@endpoint("DELETE", f"{JOB}/draws")
+def delete_draws(session: Session, job: str, preconditions: Preconditions) -> m.Changed:
+    """Free the memory of a `sample` job's draws. Its summary stays."""
+    return session.delete_draws(preconditions, job)
 
 
 @endpoint("GET", f"{JOB}/events")

@@ -1,0 +1,142 @@
+"""Samples the posterior of a model that is written as text, and collects its report."""
+
+import math
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+
+from gradwire_engine.core.context import safepoint
+from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import quote
+from gradwire_engine.fitting.model_graph import LOG_POSTERIOR, SCATTER, Columns, ModelGraph, Term
+from gradwire_engine.fitting.parameters import Parameters
+from gradwire_engine.fitting.population import Minimum
+from gradwire_engine.fitting.predictions import knows_scatter, stack_bands
+from gradwire_engine.fitting.schemas import FitPrediction, PosteriorOptions, PosteriorReport
+from gradwire_engine.fitting.starts import find_starts
+from gradwire_engine.fitting.validation import check_fit
+from gradwire_engine.model.model import Backend
+from gradwire_engine.model.queries import used_parameters
+from gradwire_engine.solvers.sample import Marginal, Sample, SamplerOptions
+from gradwire_engine.solvers.sampling.sampler import Sampler
+from gradwire_engine.solvers.search.schemas import label_element
+
+_RIVAL_MARGIN = 3.0
+"""Another mode is reported if its log density is within this of the best."""
+
+
+def sample(model: ModelGraph, new_rows: Columns | None, options: PosteriorOptions, backend: Backend) -> PosteriorReport:
+    with model.locating_errors(), np.errstate(all="ignore"):
+        parameters = Parameters(model, backend)
+        check_fit(parameters)
+        return _Posterior(parameters, options).report(new_rows)
+
+
+class _Posterior:
+    def __init__(self, parameters: Parameters, options: PosteriorOptions) -> None:
+        self._parameters, self._model, self._options = parameters, parameters.model, options
+        model, graph = self._model, parameters.engine.graph
+        # A hierarchy's density is highest where its groups' spread is 0, which is the worst place to start.
+        in_priors = used_parameters(graph, *(x for term in model.priors for x in term.arguments.values()))
+        self._is_hierarchical = not set(in_priors).isdisjoint(parameters.free)
+        self._modes = find_starts(parameters, by_least_squares_alone=self._is_hierarchical) or [Minimum(0, {})]
+        self._seed = secrets.randbits(31) if options.seed is None else options.seed
+        fields = {name: getattr(options, name) for name in SamplerOptions.model_fields}
+        fields |= {"log_density": LOG_POSTERIOR, "wrt": parameters.free, "bounds": parameters.bounds}
+        fields |= {"outputs": model.roles.derived, "inputs": self._modes[0].parameters, "seed": self._seed}
+        self._sampler = Sampler(parameters.engine, Sample.read(fields))
+        self._sampler.label = lambda name, index: label_element(
+            self._name(name), index, parameters.groups.get(name, ())
+        )
+
+    def _name(self, node: str) -> str:
+        return "residual_sd" if node == SCATTER and "residual_sd" not in self._parameters.engine.graph.tensors else node
+
+    def report(self, new_rows: Columns | None) -> PosteriorReport:
+        model, parameters, roles = self._model, self._parameters, self._model.roles
+        result, _, drawn = self._sampler.run(nullcontext, lambda: None)
+        safepoint()  # A job that is cancelled returns what it has, but a call must not.
+        assert drawn is not None
+        level, with_prior = roles.settings.level, {x for prior in roles.priors for x in roles.reach(prior.left)}
+        draws = {self._name(name): self._hide_absent(name, x) for name, x in drawn.draws.items()}
+        summary = {
+            self._name(name): Marginal(**{field: self._hide_absent(name, x) for field, x in marginal})
+            for name, marginal in result.summary.items()
+        }
+        bands = [] if new_rows is None else [self._predict(term, new_rows) for term in model.observations]
+        return PosteriorReport(
+            **dict(result) | {"summary": summary, "warnings": [*result.warnings, *self._doubts(drawn.draws, new_rows)]},
+            seed=self._seed,
+            level=level,
+            intervals={name: _central_interval(x.reshape(-1, *x.shape[2:]), level) for name, x in draws.items()},
+            flat_priors=[name for name in parameters.free if name not in with_prior and name != SCATTER],
+            groups=parameters.reported_groups(),
+            rows=model.columns.rows,
+            columns=roles.reported_columns(),
+            prediction=stack_bands(bands) if bands else None,
+            deprecations=list(parameters.engine.graph.warnings) or None,
+            **({"draws": draws, "statistics": drawn.statistics} if self._options.return_draws else {}),
+        )
+
+    def _hide_absent(self, name: str, x: Array) -> Array:
+        """An element that no row uses, and that has no prior, has no posterior."""
+        return np.where(self._parameters.is_unknowable(name), math.nan, x) if name in self._parameters.groups else x
+
+    def _predict(self, term: Term, columns: Columns) -> FitPrediction:
+        """The band for new observations comes from one simulated observation for each draw."""
+        model, sampler, level = self._model, self._sampler, self._model.roles.settings.level
+        assert term.density is not None
+        is_simulated = term.density.distribution is not None and knows_scatter(model, columns)
+        arguments = list(term.arguments.values()) if is_simulated else []
+        inputs = self._parameters.engine.graph.read_values(model.inputs(columns))
+        found = sampler.target.compute(
+            list(dict.fromkeys([term.centre, *arguments])), sampler.positions, sampler.seed, inputs
+        )
+        centres = found[term.centre]
+        lower, upper = _central_interval(centres, level)
+        band = FitPrediction(
+            value=centres.mean(axis=0), standard_error=centres.std(axis=0), lower=lower, upper=upper, level=level
+        )
+        if not (is_simulated and term.density.distribution):
+            return band
+        from scipy import stats  # It takes a third of a second to load.
+
+        rank = max(found[name].ndim for name in arguments)
+        aligned = [np.expand_dims(found[name], tuple(range(1, 1 + rank - found[name].ndim))) for name in arguments]
+        shape = np.broadcast_shapes(*(x.shape for x in aligned))
+        new = term.density.distribution(stats, *aligned).ppf(np.random.default_rng(sampler.seed).random(shape))
+        lower, upper = _central_interval(new, level, is_discrete=term.density.is_discrete)
+        return band.model_copy(update={"new_lower": lower, "new_upper": upper})
+
+    def _doubts(self, draws: Mapping[str, Array], new_rows: Columns | None) -> Iterator[str]:
+        roles = self._model.roles
+        for prior in roles.priors:
+            if prior.left.texts[0] not in roles.parameters or prior.left.texts[1:2] not in ([], ["["]):
+                yield (
+                    f"the prior on {quote(roles.title(prior.left))} multiplies the density with no Jacobian; to give a "
+                    "quantity a distribution, make it the parameter and define the others from it"
+                )
+        best, *others = self._modes
+        for mode in others if not self._is_hierarchical else ():
+            if mode.loss <= best.loss + _RIVAL_MARGIN and (missed := _outside(mode.parameters, draws)):
+                yield f"the chains never reached another mode of about the same height, at {missed}; exclude one by bounds"
+                break
+        yield from self._model.doubts(self._parameters.engine.graph, is_predicting=new_rows is not None)
+        yield from roles.warnings()
+
+
+def _outside(point: Mapping[str, Array], draws: Mapping[str, Array]) -> str:
+    """Describe the elements of a point that lie far outside the range of their draws."""
+    found = []
+    for name, x in point.items():
+        low, high = draws[name].min(axis=(0, 1)), draws[name].max(axis=(0, 1))
+        indices: Sequence[list[int]] = np.argwhere(np.maximum(low - x, x - high) > (high - low) / 4).tolist()
+        found += [f"{label_element(name, index)} = {x[*index]:.6g}" for index in indices]
+    return ", ".join(found[:4])
+
+
+def _central_interval(draws: Array, level: float, *, is_discrete: bool = False) -> Array:
+    ends = [(1 - level) / 2, (1 + level) / 2]
+    return np.asarray(np.quantile(draws.astype(float), ends, axis=0, method="nearest" if is_discrete else "linear"))

@@ -88,7 +88,7 @@ class Posterior:
     def elements(self, limit: int | None = None) -> Iterator[tuple[str, Array]]:
         """Yield the name of each element, such as `k[drug]`, with its draws; or only each node's first `limit`."""
         for name, index, label in self._elements(limit):
-            yield label, self.draws[name][:, :, *index]
+            yield label, np.moveaxis(self.draws[name], (0, 1), (-2, -1))[index]
 
     def __repr__(self) -> str:
         return "\n".join([*align_columns(self._table_rows()), *self._table_notes()])

@@ -23,12 +23,8 @@ def dedicate_process(settings: Settings) -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     sys.setswitchinterval(0.001)  # the event loop waits this long for each thread that compiles
     gc.set_threshold(50_000)  # at the default, collections take a third of the time to compile
-    compile_solvers()
-
-
-def compile_solvers() -> None:
-    """Load the solvers' numba functions, so that no job has to wait for them to compile on a fresh machine."""
-    import gradwire_engine.runtime.nuts  # noqa: F401
+    # On a fresh machine the sampler takes seconds to compile, for which a job should not wait.
+    import gradwire_engine.solvers.sampling.sampler  # noqa: F401
 
 
 @contextmanager

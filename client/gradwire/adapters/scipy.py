@@ -1,6 +1,7 @@
 """A session's scalar as an objective for `scipy.optimize`. Only its sparse matrices need SciPy."""
 
 import itertools
+import secrets
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +92,7 @@ class Objective:
             return matrix if sparse else matrix.toarray()
 
         shape = session.forward(name, **self._call_options(self.x0))[name].shape
-        multipliers = input(shape, dtype=session[name].dtype)
+        multipliers = input(f"multipliers_{secrets.token_hex(4)}", shape, dtype=session[name].dtype)
         weighted = (multipliers * session[name]).sum()
 
         def hessian(x: ArrayLike, weights: ArrayLike) -> Any:

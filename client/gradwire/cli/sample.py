@@ -64,12 +64,12 @@ def _save(result: ModelPosterior, path: Path) -> None:
             np.savez(archive, **result.draws, **{f"{name}__": x for name, x in result.statistics.items()})  # type: ignore[arg-type]
         return
     chain, iteration = np.indices(result.statistics["lp"].shape) + 1
-    columns = {".chain": chain, ".iteration": iteration, **dict(result.elements())}
+    columns: dict[str, Any] = {".chain": chain, ".iteration": iteration, **dict(result.elements())}
     columns |= {"lp__": result.statistics["lp"], "divergent__": result.statistics["diverging"].astype(int)}
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
-        writer.writerows(zip(*(x.ravel().tolist() for x in columns.values()), strict=True))
+        writer.writerows(zip(*(np.ravel(x).tolist() for x in columns.values()), strict=True))
 
 
 def _to_json(result: ModelPosterior) -> dict[str, object]:

@@ -15,7 +15,7 @@ from gradwire_engine.codegen.ir import Value
 from gradwire_engine.codegen.machine import link_scipy_function
 from gradwire_engine.core.dtypes import FLOATS, ITEMSIZE, DType
 
-_DIVISION_COST, _SERIES_COST, _LANE_BY_LANE_COST, _QUADRATURE_COST = 6, 25, 200, 5000
+_DIVISION_COST, SERIES_COST, LANE_BY_LANE_COST, _QUADRATURE_COST = 6, 25, 200, 5000
 
 
 class CodeGenerator(NamedTuple):
@@ -64,6 +64,8 @@ def _add(a: Value, b: Value) -> Value:
 
 
 def _chain(a: Value, b: Value) -> Value:
+    if not a.lanes:  # On scalars, LLVM would turn the joined conditions into branches.
+        return a.equals(0).select(0, b.equals(0).select(0, a * b))
     return (a.equals(0) | b.equals(0)).select(0, a * b)
 
 
@@ -118,12 +120,12 @@ def _llvm_intrinsic(name: str, cost: int = 1) -> CodeGenerator:
 
 def _c_function(name: str) -> CodeGenerator:
     """Return a generator that calls a function of doubles from the C library, on one lane at a time."""
-    return CodeGenerator(functools.partial(vector_math.call_c_library, name), _LANE_BY_LANE_COST)
+    return CodeGenerator(functools.partial(vector_math.call_c_library, name), LANE_BY_LANE_COST)
 
 
 def _c_bessel_function(name: str) -> CodeGenerator:
     """Like `_c_function`, for a function whose first argument is an order, which C takes as an int."""
-    return CodeGenerator(lambda n, x: vector_math.call_c_library(name, cast(n, "int32"), x), _LANE_BY_LANE_COST)
+    return CodeGenerator(lambda n, x: vector_math.call_c_library(name, cast(n, "int32"), x), LANE_BY_LANE_COST)
 
 
 def _scipy_function(name: str) -> CodeGenerator:
@@ -133,7 +135,7 @@ def _scipy_function(name: str) -> CodeGenerator:
         skip_dispatch = arguments[0].function.constant(0, "int32", arguments[0].lanes)
         return vector_math.call_c_library(link_scipy_function(name, len(arguments)), *arguments, skip_dispatch)
 
-    return CodeGenerator(emit, _LANE_BY_LANE_COST)
+    return CodeGenerator(emit, LANE_BY_LANE_COST)
 
 
 CODE_GENERATORS: dict[str, CodeGenerator] = {
@@ -145,9 +147,9 @@ CODE_GENERATORS: dict[str, CodeGenerator] = {
     "negative": CodeGenerator(operator.neg),
     "chain": CodeGenerator(_chain),
     "chain_divide": CodeGenerator(_chain_divide, _DIVISION_COST),
-    "floor_divide": CodeGenerator(lambda a, b: _divmod(a, b)[0], _LANE_BY_LANE_COST),
-    "remainder": CodeGenerator(lambda a, b: _divmod(a, b)[1], _LANE_BY_LANE_COST),
-    "pow": CodeGenerator(_power, _LANE_BY_LANE_COST),
+    "floor_divide": CodeGenerator(lambda a, b: _divmod(a, b)[0], LANE_BY_LANE_COST),
+    "remainder": CodeGenerator(lambda a, b: _divmod(a, b)[1], LANE_BY_LANE_COST),
+    "pow": CodeGenerator(_power, LANE_BY_LANE_COST),
     "maximum": CodeGenerator(_maximum),
     "minimum": CodeGenerator(_minimum),
     "abs": CodeGenerator(_absolute),
@@ -167,18 +169,18 @@ CODE_GENERATORS: dict[str, CodeGenerator] = {
     "xor": CodeGenerator(operator.xor),
     "invert": CodeGenerator(operator.invert),
     # Elementary functions with vector code
-    "exp": CodeGenerator(vector_math.exp, _SERIES_COST),
-    "expm1": CodeGenerator(vector_math.expm1, _SERIES_COST),
-    "log": CodeGenerator(vector_math.log, _SERIES_COST),
-    "log1p": CodeGenerator(vector_math.log1p, _SERIES_COST),
-    "softplus": CodeGenerator(vector_math.softplus, _SERIES_COST),
-    "sin": CodeGenerator(vector_math.sin, _SERIES_COST),
-    "cos": CodeGenerator(vector_math.cos, _SERIES_COST),
-    "erfc": CodeGenerator(vector_math.erfc, _SERIES_COST),
-    "tanh_growth": CodeGenerator(vector_math.tanh_growth, _SERIES_COST),
+    "exp": CodeGenerator(vector_math.exp, SERIES_COST),
+    "expm1": CodeGenerator(vector_math.expm1, SERIES_COST),
+    "log": CodeGenerator(vector_math.log, SERIES_COST),
+    "log1p": CodeGenerator(vector_math.log1p, SERIES_COST),
+    "softplus": CodeGenerator(vector_math.softplus, SERIES_COST),
+    "sin": CodeGenerator(vector_math.sin, SERIES_COST),
+    "cos": CodeGenerator(vector_math.cos, SERIES_COST),
+    "erfc": CodeGenerator(vector_math.erfc, SERIES_COST),
+    "tanh_growth": CodeGenerator(vector_math.tanh_growth, SERIES_COST),
     "tanh_of_growth": CodeGenerator(vector_math.tanh_of_growth, _DIVISION_COST),
     "tanh_slope_of_growth": CodeGenerator(vector_math.tanh_slope_of_growth, _DIVISION_COST),
-    "sigmoid_tail": CodeGenerator(vector_math.sigmoid_tail, _SERIES_COST),
+    "sigmoid_tail": CodeGenerator(vector_math.sigmoid_tail, SERIES_COST),
     "sigmoid_of_tail": CodeGenerator(vector_math.sigmoid_of_tail, cost=2),
     "sigmoid_slope_of_tail": CodeGenerator(vector_math.sigmoid_slope_of_tail, cost=2),
     # Derivatives of special functions

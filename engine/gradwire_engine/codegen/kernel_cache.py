@@ -1,13 +1,16 @@
 """The generated kernels that are loaded in this process, by their spec."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gradwire_engine.codegen.ir import Module
 from gradwire_engine.codegen.loop_nest import KernelSpec, write_kernel
 from gradwire_engine.codegen.machine import MachineCode
+from gradwire_engine.codegen.unrolled import UnrolledSpec, write_unrolled_kernel
 from gradwire_engine.core.caching import Cache
 from gradwire_engine.core.context import require_blocking
+
+Spec: TypeAlias = KernelSpec | UnrolledSpec
 
 _MAX_CACHED_KERNELS = 1024
 # Compiling kernels together saves a third of the time, but one kernel that is in use keeps its whole module loaded.
@@ -20,10 +23,10 @@ class GeneratedKernel(NamedTuple):
     """The module that the kernel is in, which this reference keeps loaded."""
 
 
-_cache = Cache[KernelSpec, GeneratedKernel](_MAX_CACHED_KERNELS)
+_cache = Cache[Spec, GeneratedKernel](_MAX_CACHED_KERNELS)
 
 
-def get_kernels(specs: Iterable[KernelSpec]) -> dict[KernelSpec, GeneratedKernel]:
+def get_kernels(specs: Iterable[Spec]) -> dict[Spec, GeneratedKernel]:
     """Return a kernel for each spec, and compile those that are not in the cache."""
     cached = {spec: _cache.get(spec) for spec in dict.fromkeys(specs)}
     kernels = {spec: kernel for spec, kernel in cached.items() if kernel}
@@ -33,7 +36,10 @@ def get_kernels(specs: Iterable[KernelSpec]) -> dict[KernelSpec, GeneratedKernel
         named = {f"kernel{k}": spec for k, spec in enumerate(missing[start : start + _KERNELS_PER_MODULE])}
         module = Module()
         for name, spec in named.items():
-            write_kernel(spec, module, name)
+            if isinstance(spec, KernelSpec):
+                write_kernel(spec, module, name)
+            else:
+                write_unrolled_kernel(spec, module, name)
         code = MachineCode(module)
         for name, spec in named.items():
             kernels[spec] = _cache[spec] = GeneratedKernel(code.addresses[name], code)

@@ -243,7 +243,7 @@ class _LoopNestWriter:
         """Load the operands that are the same all along the row, once, into every lane."""
         for index, op in enumerate(self.spec.ops):
             if op.function == "load" and self._is_broadcast(op.inputs[0]):
-                element = self.function.load(self.addresses[op.inputs[0]], 0, _memory_dtype(op.dtype))
+                element = self.function.load(self.addresses[op.inputs[0]], 0, memory_dtype(op.dtype))
                 self.values[index] = cast(element.splat(self.lanes), op.dtype)
 
     def _emit_ops(self) -> None:
@@ -259,14 +259,14 @@ class _LoopNestWriter:
 
     def _load_vector(self, operand: int) -> Value:
         dtype, stride_kind, _ = self.spec.operands[operand]
-        address, memory_dtype = self.addresses[operand], _memory_dtype(dtype)
+        address, stored_as = self.addresses[operand], memory_dtype(dtype)
         if stride_kind == "unit" and self.load_mask is not None and dtype in FLOATS:
             return self.function.load_masked(address, self.column * ITEMSIZE[dtype], dtype, self.load_mask)
         if stride_kind == "unit":
-            return cast(self.function.load(address, self.column * ITEMSIZE[dtype], memory_dtype, self.lanes), dtype)
-        vector = self.function.undefined(memory_dtype, self.lanes)
+            return cast(self.function.load(address, self.column * ITEMSIZE[dtype], stored_as, self.lanes), dtype)
+        vector = self.function.undefined(stored_as, self.lanes)
         for lane, column in enumerate(self.lane_columns):
-            element = self.function.load(address, column * self.strides[operand][-1], memory_dtype)
+            element = self.function.load(address, column * self.strides[operand][-1], stored_as)
             vector = vector.with_lane(lane, element)
         return cast(vector, dtype)
 
@@ -275,7 +275,7 @@ class _LoopNestWriter:
         return _combine(store, self._load_vector(store.operand), value) if store.accumulates else value
 
     def _store_vector(self, operand: int, value: Value, mask: Value | None) -> None:
-        value = cast(value, _memory_dtype(value.dtype))
+        value = cast(value, memory_dtype(value.dtype))
         address = self.addresses[operand]
         if self.spec.operands[operand].stride_kind == "unit":
             self.function.store(value, address, self.column * ITEMSIZE[value.dtype], mask)
@@ -291,8 +291,8 @@ class _LoopNestWriter:
             half = value.lanes // 2
             value = _combine(store, value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
         if store.accumulates:
-            value = _combine(store, cast(self.function.load(address, 0, _memory_dtype(dtype), 1), dtype), value)
-        self.function.store(cast(value, _memory_dtype(dtype)), address, 0)
+            value = _combine(store, cast(self.function.load(address, 0, memory_dtype(dtype), 1), dtype), value)
+        self.function.store(cast(value, memory_dtype(dtype)), address, 0)
 
 
 def _combine(store: ElementStore, a: Value, b: Value) -> Value:
@@ -300,6 +300,6 @@ def _combine(store: ElementStore, a: Value, b: Value) -> Value:
     return emit_elementwise(store.combiner, a.dtype, a, b)
 
 
-def _memory_dtype(dtype: DType) -> DType:
+def memory_dtype(dtype: DType) -> DType:
     """A bool is one bit in a register, and one byte in memory."""
     return "uint8" if dtype == "bool" else dtype

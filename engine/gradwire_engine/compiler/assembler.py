@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire_engine.codegen.kernel_cache import get_kernels
-from gradwire_engine.codegen.loop_nest import KernelSpec
+from gradwire_engine.codegen.kernel_cache import Spec, get_kernels
 from gradwire_engine.compiler.arena import plan_arena
 from gradwire_engine.compiler.plan import ResultKey
 from gradwire_engine.compiler.program import ExternalArray, Program
@@ -40,8 +39,8 @@ def assemble(
             instructions.append(entry)
             length += entry.length
     check_bytes(arena_size + sum(result.size for result in results.values()), "this call")
-    generated = get_kernels(i.kernel for i in instructions if isinstance(i.kernel, KernelSpec))
-    kernels = [generated[i.kernel] if isinstance(i.kernel, KernelSpec) else i.kernel for i in instructions]
+    generated = get_kernels(i.kernel for i in instructions if isinstance(i.kernel, Spec))
+    kernels = [generated[i.kernel] if isinstance(i.kernel, Spec) else i.kernel for i in instructions]
 
     state_bases = {array.base for array in inputs.values() if array.written}
     bytecode: list[int] = []

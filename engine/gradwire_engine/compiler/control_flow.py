@@ -22,6 +22,7 @@ from gradwire_engine.transforms.while_loops import ReverseLoop, While
 # With 1,024 checkpoints, a million iterations are reversed in under three forward passes; with 12, in about ten.
 _CHECKPOINT_BYTES = 8 << 20
 _MIN_CHECKPOINTS, _MAX_CHECKPOINTS = 12, 2048
+_MIN_ITERATIONS_TO_UNROLL = 16
 
 
 @lower.register
@@ -56,7 +57,7 @@ def _lower_scan(op: Scan, lowering: Lowering, node: Node) -> list[Source]:
 
     slices = [current_slice(lowering.view(x)) for x in sequences]
     arguments = [*state, *slices, *_invariants(lowering, op, node, len(state) + len(slices))]
-    body, results = _start_body(lowering, op.body, arguments)
+    body, results = _start_body(lowering, op.body, arguments, repeats=length >= _MIN_ITERATIONS_TO_UNROLL)
     body.compute(results)
     pinned = {view.buffer for view in _views(arguments)}
     for x, sequence in zip(results[len(state) :], collected, strict=True):
@@ -80,7 +81,7 @@ def _lower_scan(op: Scan, lowering: Lowering, node: Node) -> list[Source]:
 def _lower_while(op: While, lowering: Lowering, node: Node) -> list[Source]:
     state = _copy_state(lowering, node.inputs[: op.carry_count])
     arguments = [*state, *_invariants(lowering, op, node, len(state))]
-    body, (*next_values, condition) = _start_body(lowering, op.body, arguments)
+    body, (*next_values, condition) = _start_body(lowering, op.body, arguments, repeats=True)
     start, end = Label(), Label()
     body.compute([condition])
     leave = _jump_unless(body.view(condition), end)
@@ -100,13 +101,13 @@ def _lower_reverse_loop(op: ReverseLoop, lowering: Lowering, node: Node) -> list
     arguments = [*variables, *_invariants(lowering, op, node, len(variables))]
 
     def update(targets: Sequence[View], results: slice) -> list[Statement]:
-        body, values = _start_body(lowering, op.body, arguments)
+        body, values = _start_body(lowering, op.body, arguments, repeats=True)
         body.compute(values[results])
         body.overwrite(targets, [body.places[x] for x in values[results]])
         return body.statements
 
     def copy(targets: Sequence[View], sources: Sequence[View]) -> list[Statement]:
-        body = lowering.start_body()
+        body = lowering.start_body(repeats=True)
         for target, source in zip(targets, sources, strict=True):
             body.assign("cast", target, source)
         return body.statements
@@ -197,9 +198,11 @@ def _lower_subroutine(function: Function, lowering: Lowering) -> Subroutine:
     return Subroutine(ControlStatement("subroutine", parts, (), ()), start, link, bases)
 
 
-def _start_body(lowering: Lowering, function: Function, arguments: Sequence[Source]) -> tuple[Lowering, list[Tensor]]:
+def _start_body(
+    lowering: Lowering, function: Function, arguments: Sequence[Source], *, repeats: bool = False
+) -> tuple[Lowering, list[Tensor]]:
     """Return a lowering for a function whose arguments are in these places, and its results, not yet computed."""
-    body = lowering.start_body()
+    body = lowering.start_body(repeats=repeats)
     variables = [Placeholder("", *parameter)() for parameter in function.parameters]
     body.places |= dict(zip(variables, arguments, strict=True))
     return body, function(*variables)

@@ -32,6 +32,8 @@ _SCATTER_WORK_PER_ELEMENT = 10
 _RANDOM_WORK_PER_ELEMENT = 15
 _MERGE_WORK_PER_ELEMENT = 40
 
+_MAX_PLAIN_WORK = 1 << 13
+"""A smaller system is solved by plain loops. LAPACK takes longer to start, and its threads wait for one lock."""
 _LAPACK_BLOCK = 64  # A workspace has room for blocks of this many columns, which is what LAPACK prefers at most.
 _MAX_MERGED_PER_INSTRUCTION = 1 << 23  # A long row's sort is several instructions, so that it can be cancelled.
 
@@ -42,6 +44,8 @@ _MAX_MERGED_PER_INSTRUCTION = 1 << 23  # A long row's sort is several instructio
 @lower.register
 def _lower_iota(op: Iota, lowering: Lowering, node: Node) -> Source:
     target = new_result(node)
+    if lowering.is_small(target.elements):
+        return lowering.spell_out(target, range(target.elements))
     lowering.emit(Instruction(basic.iota, basic.IotaArgs(target, elements=target.elements), [target]))
     return target
 
@@ -49,6 +53,8 @@ def _lower_iota(op: Iota, lowering: Lowering, node: Node) -> Source:
 @lower.register
 def _lower_index_table(op: IndexTable, lowering: Lowering, node: Node) -> Source:
     target = new_result(node)
+    if lowering.is_small(target.elements):
+        return lowering.spell_out(target, op.values)
     arguments = basic.CopyWordsArgs(target, target.elements, list(map(basic.Word, op.values)))
     lowering.emit(Instruction(basic.copy_words, arguments, [target]))
     return target
@@ -234,7 +240,9 @@ def _lower_solve(op: Solve, lowering: Lowering, node: Node) -> Source:
         matrices=matrices,
         size=size,
         columns=columns,
-        routine=_lapack_address("dtrtrs" if triangular else "dgesv"),
+        routine=0
+        if size**2 * (columns + size) <= _MAX_PLAIN_WORK
+        else _lapack_address("dtrtrs" if triangular else "dgesv"),
         triangular=triangular,
         lower=bool(op.lower),
         chunks=chunks,
@@ -248,7 +256,8 @@ def _lower_cholesky(op: Cholesky, lowering: Lowering, node: Node) -> Source:
     a = _copy_column_major(lowering, node.inputs[0])
     matrices, size = math.prod(a.shape[:-2]), a.shape[-1]
     chunks = _count_lapack_chunks(matrices, size**3)
-    arguments = linalg.CholeskyArgs(a, matrices=matrices, size=size, dpotrf=_lapack_address("dpotrf"), chunks=chunks)
+    dpotrf = 0 if size**3 <= _MAX_PLAIN_WORK else _lapack_address("dpotrf")
+    arguments = linalg.CholeskyArgs(a, matrices=matrices, size=size, dpotrf=dpotrf, chunks=chunks)
     lowering.emit(Instruction(linalg.cholesky, arguments, [a], chunks))
     return a
 

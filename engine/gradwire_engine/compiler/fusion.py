@@ -5,8 +5,8 @@ it, or up towards those that it depends on, and merges it with one that it meets
 those statements, so the order stays valid, and each pass takes linear time.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -16,6 +16,8 @@ from gradwire_engine.compiler.views import Buffer, View
 
 # A longer kernel spills its registers, and its compile time grows faster than its length.
 _MAX_STATEMENTS_PER_GROUP = 48
+_MAX_UNROLLED_ELEMENTS_PER_GROUP = 4000
+_ANY_SHAPE = (-1,)
 _DOWN, _UP = 1, -1
 
 Group: TypeAlias = list[Statement]
@@ -41,7 +43,16 @@ def buffers_to_store(groups: Sequence[Group], live_out: Sequence[View] = ()) -> 
         for statement in group:
             stored.update(view.buffer for view in statement.reads if view not in written)
             written.update(statement.writes)
+    # An unrolled kernel follows its values cell by cell, through any views, so it stores only what others use too.
+    if unrolled := {view.buffer for group in groups if is_unrolled(group[0]) for x in group for view in x.writes}:
+        users = Counter(b for group in groups for b in {view.buffer for x in group for view in (*x.reads, *x.writes)})
+        users.update(view.buffer for view in live_out)
+        return stored - unrolled | {buffer for buffer in unrolled if users[buffer] > 1}
     return stored
+
+
+def is_unrolled(statement: Statement) -> bool:
+    return isinstance(statement, ArrayAssignment) and statement.is_unrolled
 
 
 def _eliminate_dead_code(statements: Sequence[Statement], live_out: Sequence[View]) -> list[Statement]:
@@ -108,6 +119,8 @@ def _find_predecessors(statements: Sequence[Statement]) -> _Edges:
                 buffers[view.buffer] = _BufferUses(writer=index)
         for view in reads:
             buffers[view.buffer].readers.append((index, view))
+        if is_unrolled(statement):
+            edges = {earlier: is_unrolled(statements[earlier]) for earlier in edges}
         predecessors.append(edges)
     return predecessors
 
@@ -125,10 +138,15 @@ class _Grouping:
         self.members = [[index] for index in range(len(statements))]
         self.group_of = list(range(len(statements)))
         self.shapes = [x.target.shape if isinstance(x, ArrayAssignment) else None for x in statements]
+        self.sizes = [1] * len(statements)
+        """A group's statements, or if it is unrolled their elements."""
+        for index, statement in enumerate(statements):
+            if isinstance(statement, ArrayAssignment) and statement.is_unrolled:
+                self.shapes[index], self.sizes[index] = _ANY_SHAPE, statement.target.elements
 
     def merge(self, edges: _Edges, direction: int) -> None:
         """Merge each group into its nearest neighbour along `edges`, or into a nearer one that loads the same data."""
-        nearest_reader: dict[View | None, int] = {}
+        nearest_reader: dict[Hashable, int] = {}
         for group in range(len(self.members))[::-direction]:
             members, shape = self.members[group], self.shapes[group]
             if not members or shape is None:
@@ -143,6 +161,7 @@ class _Grouping:
             destination = next((other for other in candidates if self._can_merge(other, group)), group)
             if destination != group:
                 self.members[destination] += members
+                self.sizes[destination] += self.sizes[group]
                 self.members[group] = []
                 for member in members:
                     self.group_of[member] = destination
@@ -158,12 +177,12 @@ class _Grouping:
         neighbours.pop(group, None)
         return neighbours
 
-    def _shareable_loads(self, members: Sequence[int], shape: tuple[int, ...]) -> list[View | None]:
-        """Return the views that a group reads without broadcasting. Scalar groups all share the key None."""
-        if not shape:
-            return [None]
+    def _shareable_loads(self, members: Sequence[int], shape: tuple[int, ...]) -> list[Hashable]:
+        """Return the views that a group reads without broadcasting. Scalar or unrolled groups share one key."""
+        if shape in ((), _ANY_SHAPE):
+            return [shape]
         return [view for member in members for view in self.statements[member].reads if all(view.strides)]
 
     def _can_merge(self, first: int, second: int) -> bool:
-        size = len(self.members[first]) + len(self.members[second])
-        return self.shapes[first] == self.shapes[second] and size <= _MAX_STATEMENTS_PER_GROUP
+        limit = _MAX_UNROLLED_ELEMENTS_PER_GROUP if self.shapes[first] == _ANY_SHAPE else _MAX_STATEMENTS_PER_GROUP
+        return self.shapes[first] == self.shapes[second] and self.sizes[first] + self.sizes[second] <= limit

@@ -37,6 +37,9 @@ from gradwire_engine.primitives.reduction import Correlate, Reduce
 from gradwire_engine.runtime.kernels import basic
 from gradwire_engine.runtime.runner import FIRST_FREE_BASE
 
+_MAX_UNROLLED_ELEMENTS = 24
+"""Up to this size, a few operations on scalars take less time than starting a vectorised kernel."""
+
 
 class Subroutine(NamedTuple):
     code: ControlStatement
@@ -56,14 +59,21 @@ class Lowering:
         self.vectors = vectors
         self.compile_inner = compile_inner
         """Compiles a simplified plan, for a rule whose instruction runs a program of its own."""
+        self.unrolls: bool = outer.unrolls if outer else False
+        """Whether the code runs so often that small tensors are worth kernels for their very shapes."""
         self.statements: list[Statement] = []
         self.places: dict[Tensor, Source] = {}
         self.subroutines: dict[Function, Subroutine] = outer.subroutines if outer else {}
         self._bases: Iterator[int] = outer._bases if outer else itertools.count(FIRST_FREE_BASE)
 
-    def start_body(self) -> "Lowering":
+    def start_body(self, *, repeats: bool = False) -> "Lowering":
         """Return a lowering for a body, which shares this one's base table and subroutines."""
-        return Lowering(self.vectors, self.compile_inner, self)
+        body = Lowering(self.vectors, self.compile_inner, self)
+        body.unrolls |= repeats
+        return body
+
+    def is_small(self, elements: int, limit: int = _MAX_UNROLLED_ELEMENTS) -> bool:
+        return self.unrolls and elements <= limit
 
     def take_statements(self) -> list[Statement]:
         """Return the statements so far, and start a new list. Their results stay where they are."""
@@ -92,11 +102,14 @@ class Lowering:
         combiner: str | None = None,
         accumulates: bool = False,
         is_disjoint_part: bool = False,
+        max_unrolled: int = _MAX_UNROLLED_ELEMENTS,
     ) -> View:
         """Emit an `ArrayAssignment` whose sources are broadcast to the target, and return the target."""
         if target.elements:
             views = [x.broadcast(target.shape).squeeze() if isinstance(x, View) else x for x in sources]
-            self.emit(ArrayAssignment(function, target.squeeze(), views, combiner, accumulates, is_disjoint_part))
+            assignment = ArrayAssignment(function, target.squeeze(), views, combiner, accumulates, is_disjoint_part)
+            assignment.is_unrolled = self.is_small(target.elements, max_unrolled) and not assignment.row_indices
+            self.emit(assignment)
         return target
 
     def copy(self, source: Source, shape: tuple[int, ...], dtype: DType | None = None) -> View:
@@ -143,8 +156,22 @@ class Lowering:
             self.assign("cast", old, copy)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> View:
-        target = View.fresh(shape, dtype)
+        return self.clear(View.fresh(shape, dtype))
+
+    def clear(self, target: View) -> View:
+        """Set a contiguous view to zeros."""
+        if self.is_small(target.elements):
+            return self.assign("cast", target, Literal(bytes(target.itemsize), target.dtype))
         self.emit(fill_instruction(target, 0))
+        return target
+
+    def spell_out(self, target: View, numbers: Sequence[int]) -> View:
+        """Assign a small vector of int64 element by element, so that an unrolled kernel can fold its values."""
+        for k, number in enumerate(numbers):
+            element = target._replace(shape=(), strides=(), offset=k)
+            self.assign(
+                "cast", element, Literal(number.to_bytes(8, "little", signed=True), "int64"), is_disjoint_part=True
+            )
         return target
 
 
@@ -242,16 +269,17 @@ def _lower_assemble(op: Assemble, lowering: Lowering, node: Node) -> Source:
         first = target.window(window)
         for start, end in ((0, first.offset), (first.offset + first.elements, target.elements)):
             if start < end:
-                lowering.emit(fill_instruction(target._replace(shape=(end - start,), strides=(1,), offset=start), 0))
+                lowering.clear(target._replace(shape=(end - start,), strides=(1,), offset=start))
         lowering.assign("cast", first, lowering.places[x], is_disjoint_part=disjoint)
     elif not covered:
-        lowering.emit(fill_instruction(target, 0))
+        lowering.clear(target)
     for window, x in parts:
         if disjoint:
             lowering.assign("cast", target.window(window), lowering.places[x], is_disjoint_part=True)
         else:
             lowering.assign("cast", target.window(window), lowering.places[x], combiner="add", accumulates=True)
-    lowering.emit(Barrier(writes=[target]))  # Readers then depend on one statement, and not on every part.
+    if not lowering.is_small(target.elements):
+        lowering.emit(Barrier(writes=[target]))  # Readers then depend on one statement, and not on every part.
     return target
 
 

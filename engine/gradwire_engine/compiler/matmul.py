@@ -17,11 +17,14 @@ from gradwire_engine.runtime.kernels.matmul import BLOCK_DEPTH, MAX_BLOCK_ROWS, 
 _L1_CACHE_BYTES = 32 << 10
 _USUAL_CHUNKS = 8
 _MIN_BLOCK_ROWS = 48
+_MAX_UNROLLED_PRODUCTS = 128
 
 
 @lower.register
 def _lower_matmul(op: MatMul, lowering: Lowering, node: Node) -> Source:
     a, b, c = lowering.view(node.inputs[0]), lowering.view(node.inputs[1]), new_result(node)
+    if lowering.is_small(c.elements * a.shape[-1], _MAX_UNROLLED_PRODUCTS):
+        return _multiply_and_sum(lowering, a, b, c)
     if 1 not in b.strides[-2:]:
         b = lowering.contiguous(node.inputs[1])
     *batch, m, n = c.shape
@@ -79,6 +82,23 @@ def _lower_matmul(op: MatMul, lowering: Lowering, node: Node) -> Source:
         ],
     )
     lowering.emit(Instruction(matmul, arguments, [c], chunks))
+    return c
+
+
+def _multiply_and_sum(lowering: Lowering, a: View, b: View, c: View) -> View:
+    shape = (*c.shape[:-1], a.shape[-1], c.shape[-1])
+
+    def repeated(x: View, axis: int) -> View:
+        sizes, strides = list(x.shape), list(x.strides)
+        sizes.insert(axis, shape[axis - len(x.shape) - 1])
+        strides.insert(axis, 0)
+        return x._replace(shape=tuple(sizes), strides=tuple(strides))
+
+    factors = repeated(a, len(a.shape)), repeated(b, len(b.shape) - 2)
+    products = lowering.assign("multiply", View.fresh(shape, c.dtype), *factors, max_unrolled=_MAX_UNROLLED_PRODUCTS)
+    lowering.assign(
+        "cast", repeated(c, len(c.shape) - 1), products, combiner="add", max_unrolled=_MAX_UNROLLED_PRODUCTS
+    )
     return c
 
 

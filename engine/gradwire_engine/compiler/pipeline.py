@@ -5,7 +5,7 @@
 | Simplify | `transforms/simplify.py` | A graph of primitives in which nothing is computed twice |
 | Lower | `lowering.py` | Statements that read and write views of buffers |
 | Fuse | `fusion.py` | Groups of statements, each of which becomes one kernel |
-| Select instructions | `kernel_layout.py` | Calls to generated and fixed kernels |
+| Select instructions | `kernel_layout.py`, `unrolled_layout.py` | Calls to generated and fixed kernels |
 | Assemble | `assembler.py` | A `Program`: bytecode, machine code, and the size of an arena |
 """
 
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 from gradwire_engine.codegen.machine import VectorUnit, host_vectors
 from gradwire_engine.compiler import control_flow, fixed_kernels, matmul  # noqa: F401 - These register lowering rules.
 from gradwire_engine.compiler.assembler import assemble
-from gradwire_engine.compiler.fusion import Group, buffers_to_store, fuse
+from gradwire_engine.compiler.fusion import Group, buffers_to_store, fuse, is_unrolled
 from gradwire_engine.compiler.kernel_layout import lay_out_kernel
 from gradwire_engine.compiler.lowering import Lowering
 from gradwire_engine.compiler.plan import Guard, Plan, ResultKey
@@ -29,6 +29,7 @@ from gradwire_engine.compiler.statements import (
     Routine,
     Statement,
 )
+from gradwire_engine.compiler.unrolled_layout import lay_out_unrolled
 from gradwire_engine.compiler.views import View
 from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Tensor, toposort
@@ -36,6 +37,9 @@ from gradwire_engine.primitives.base import Placeholder
 from gradwire_engine.runtime.kernels import basic, control
 from gradwire_engine.transforms.simplify import simplify
 from gradwire_engine.transforms.sparse import SparseRows
+
+_MAX_ELEMENTS_PER_KERNEL = 1 << 24
+"""A run can pause or be cancelled only between kernels, so a longer loop stays in the bytecode."""
 
 
 def compile_plan(plan: Plan, vectors: VectorUnit | None = None) -> Program:
@@ -65,6 +69,7 @@ class FusedList(NamedTuple):
 def lower_plan(plan: Plan, vectors: VectorUnit) -> LoweredPlan:
     """Lower a plan in two phases. The first computes and checks, and only the second writes state."""
     lowering = Lowering(vectors, _compile_simplified)
+    lowering.unrolls = plan.is_hot
 
     def declare_external(x: Tensor, written: bool) -> ExternalArray:
         return ExternalArray(lowering.new_base(), concrete_shape(x.shape), x.dtype, written)
@@ -132,18 +137,38 @@ def fuse_parts(statement: ControlStatement) -> list[Instruction | Label | FusedL
     return parts[::-1]
 
 
+def _loop_in_one_kernel(
+    parts: list[Instruction | Label | FusedList], vectors: VectorUnit
+) -> list[Instruction | Label | FusedList]:
+    """If a counted loop's body is one unrolled kernel, let that kernel do the looping."""
+    match parts:
+        case [
+            Instruction(arguments=control.BeginLoopArgs(_, length, cursors)) as begin,
+            _,
+            FusedList([group], live_out),
+            _,
+        ]:
+            body = cast(list[ArrayAssignment], group)
+            if is_unrolled(group[0]) and length * sum(x.target.elements for x in body) <= _MAX_ELEMENTS_PER_KERNEL:
+                strides: dict[int | None, int] = {cursor.base: cursor.stride for cursor in cursors.items}
+                return [begin, lay_out_unrolled(body, buffers_to_store([group], live_out), vectors, length, strides)]
+    return parts
+
+
 def _select_instructions(groups: Sequence[Group], vectors: VectorUnit, live_out: Sequence[View] = ()) -> Routine:
     """Turn fused groups into a flat list of kernel calls. `live_out` holds the views that are read after them."""
     stored = buffers_to_store(groups, live_out)
     instructions: list[Instruction | Label] = []
     for group in groups:
         match group[0]:
+            case ArrayAssignment(is_unrolled=True):
+                instructions.append(lay_out_unrolled(cast(list[ArrayAssignment], group), stored, vectors))
             case ArrayAssignment():
                 instructions += lay_out_kernel(cast(list[ArrayAssignment], group), stored, vectors)
             case ControlStatement() as statement:
                 # Any part may run after any other, so what the whole reads or writes keeps its memory throughout.
                 instructions.append(Label(writes=statement.writes))
-                for part in fuse_parts(statement):
+                for part in _loop_in_one_kernel(fuse_parts(statement), vectors):
                     instructions += (
                         _select_instructions(part.groups, vectors, part.live_out)
                         if isinstance(part, FusedList)

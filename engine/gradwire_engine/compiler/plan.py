@@ -31,6 +31,8 @@ class Plan:
     guards: list[Guard] = field(default_factory=list)
     updates: dict[Tensor, Tensor | SparseRows] = field(default_factory=dict)
     """The new value, or the new rows, of each placeholder that is changed in place."""
+    is_hot: bool = False
+    """Whether compiled code will run the program in a loop, so that it is compiled as a loop's body is."""
 
     def tensors(self) -> list[Tensor]:
         """Return every tensor that the plan refers to."""
@@ -49,4 +51,5 @@ class Plan:
                 new[old]: SparseRows(new[x.rows], new[x.values]) if isinstance(x, SparseRows) else new[x]
                 for old, x in self.updates.items()
             },
+            self.is_hot,
         )

@@ -87,6 +87,9 @@ class _GroupPrinter:
     def group_lines(self, groups: Sequence[Group]) -> Iterator[str]:
         for group in groups:
             match group[0]:
+                case ArrayAssignment(is_unrolled=True):
+                    yield "unrolled:"
+                    yield from _indent(self._assignment(x) for x in group if isinstance(x, ArrayAssignment))
                 case ArrayAssignment(target=target):
                     yield f"fused over {format_shape(target.shape)}:"
                     yield from _indent(self._assignment(x) for x in group if isinstance(x, ArrayAssignment))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from gradwire_engine.codegen.loop_nest import KernelSpec, LoopNestArgs
+from gradwire_engine.codegen.kernel_cache import Spec
 from gradwire_engine.compiler.program import Program
 from gradwire_engine.compiler.views import Source, View
 from gradwire_engine.core.errors import GradwireError
@@ -30,6 +30,8 @@ class ArrayAssignment:
     """Whether the result is added to what the target already holds."""
     is_disjoint_part: bool = False
     """Whether the target is a part of its buffer that no other part writes, so that the parts need no order."""
+    is_unrolled: bool = False
+    """Whether it becomes scalar code. Then it fuses with others of its kind, whatever their shapes and views."""
 
     @property
     def reads(self) -> list[View]:
@@ -50,7 +52,7 @@ class ArrayAssignment:
 class Instruction:
     """A call to a kernel. Every view among its arguments counts as read."""
 
-    kernel: FixedKernel | KernelSpec
+    kernel: FixedKernel | Spec
     arguments: NamedTuple
     writes: Sequence[View] = ()
     chunks: int = 1
@@ -66,8 +68,9 @@ class Instruction:
     """The instruction's length in the bytecode, where a view takes two words and an integer one."""
 
     def __post_init__(self) -> None:
-        expected = self.kernel.arguments_type if isinstance(self.kernel, FixedKernel) else LoopNestArgs
-        if not isinstance(self.arguments, expected):
+        if isinstance(self.kernel, FixedKernel) and not isinstance(
+            self.arguments, expected := self.kernel.arguments_type
+        ):
             raise TypeError(f"the kernel takes {expected.__name__}, got {type(self.arguments).__name__}")
         self.flat_arguments = _flatten(self.arguments)
         self.reads = [value for value in self.flat_arguments if isinstance(value, View)]

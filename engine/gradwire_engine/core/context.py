@@ -90,6 +90,11 @@ def require_blocking() -> None:
     safepoint()
 
 
+def ignore_cancellation() -> CallContext:
+    """Return a context in which cancelled work can still report what it has reached."""
+    return _current.get().derive(token=NEVER_CANCELLED)
+
+
 @contextmanager
 def building(key: Hashable = None) -> Iterator[None]:
     """Mark long work in Python. It yields to other builds at each `safepoint`, so it must hold no shared lock.

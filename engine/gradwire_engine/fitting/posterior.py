@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 
@@ -66,8 +67,13 @@ class _Posterior:
             for name, marginal in result.summary.items()
         }
         bands = [] if new_rows is None else [self._predict(term, new_rows) for term in model.observations]
+        fields: dict[str, Any] = dict(result) | {
+            "summary": summary,
+            "warnings": [*result.warnings, *self._doubts(drawn.draws, new_rows)],
+        }
+        fields |= {"draws": draws, "statistics": drawn.statistics} if self._options.return_draws else {}
         return PosteriorReport(
-            **dict(result) | {"summary": summary, "warnings": [*result.warnings, *self._doubts(drawn.draws, new_rows)]},
+            **fields,
             seed=self._seed,
             level=level,
             intervals={name: _central_interval(x.reshape(-1, *x.shape[2:]), level) for name, x in draws.items()},
@@ -77,7 +83,6 @@ class _Posterior:
             columns=roles.reported_columns(),
             prediction=stack_bands(bands) if bands else None,
             deprecations=list(parameters.engine.graph.warnings) or None,
-            **({"draws": draws, "statistics": drawn.statistics} if self._options.return_draws else {}),
         )
 
     def _hide_absent(self, name: str, x: Array) -> Array:
@@ -121,7 +126,7 @@ class _Posterior:
         best, *others = self._modes
         for mode in others if not self._is_hierarchical else ():
             if mode.loss <= best.loss + _RIVAL_MARGIN and (missed := _outside(mode.parameters, draws)):
-                yield f"the chains never reached another mode of about the same height, at {missed}; exclude one by bounds"
+                yield f"the chains never reached a mode of about equal height at {missed}; exclude one by bounds"
                 break
         yield from self._model.doubts(self._parameters.engine.graph, is_predicting=new_rows is not None)
         yield from roles.warnings()

@@ -50,10 +50,38 @@ class SolveArgs(NamedTuple):
     size: int
     columns: int
     routine: Address
-    """LAPACK's dtrtrs if `a` is triangular, and otherwise its dgesv."""
+    """LAPACK's dtrtrs if `a` is triangular, and otherwise its dgesv; or 0 to use plain loops."""
     triangular: bool
     lower: bool
     chunks: int
+
+
+@native
+def _solve_plainly(args: SolveArgs, a: Pointer, b: Pointer) -> bool:
+    """Gaussian elimination with partial pivoting, and then substitution. Return False at a pivot of 0."""
+    size, columns = args.size, args.columns
+    for k in range(0 if args.triangular else size):
+        best = k
+        for row in range(k + 1, size):
+            best = row if abs(a[k * size + row]) > abs(a[k * size + best]) else best
+        for column in range(k, size + columns):
+            x, start = (a, column * size) if column < size else (b, (column - size) * size)
+            x[start + k], x[start + best] = x[start + best], x[start + k]
+            for row in range(k + 1, size):
+                x[start + row] = (
+                    x[start + row] / x[start + k] if column == k else x[start + row] - a[k * size + row] * x[start + k]
+                )
+    is_lower = args.triangular and args.lower
+    for step in range(size):
+        k = step if is_lower else size - 1 - step
+        first, end, pivot = k + 1 if is_lower else 0, size if is_lower else k, a[k * size + k]
+        if pivot == 0:
+            return False
+        for start in range(0, columns * size, size):
+            solved = b[start + k] = b[start + k] / pivot
+            for row in range(first, end):
+                b[start + row] -= solved * a[k * size + row]
+    return True
 
 
 @FixedKernel
@@ -66,7 +94,10 @@ def solve(args: SolveArgs, bases: Pointer, chunk: int, scratch: int) -> int:
     for k in range(first, end):
         a = locate(args.a, bases) + _ITEMSIZE * k * size * size
         b = locate(args.b, bases) + _ITEMSIZE * k * size * columns
-        if args.triangular:
+        if not args.routine:
+            is_regular = _solve_plainly(args, pointer(a, np.float64), pointer(b, np.float64))
+            pointer(info, np.int32)[0] = not is_regular
+        elif args.triangular:
             call(args.routine, (scratch + _UPLO, no, no, n, nrhs, a, n, b, n, info))
         else:
             call(args.routine, (n, nrhs, a, n, scratch + _IPIV, b, n, info))
@@ -79,7 +110,24 @@ class CholeskyArgs(NamedTuple):
     matrices: int
     size: int
     dpotrf: Address
+    """Or 0, to use plain loops."""
     chunks: int
+
+
+@native
+def _factorize_plainly(a: Pointer, size: int) -> bool:
+    """Return whether the matrix is positive definite."""
+    for k in range(size):
+        if not a[k * size + k] > 0:
+            return False
+        root = a[k * size + k] = math.sqrt(a[k * size + k])
+        for row in range(k + 1, size):
+            a[k * size + row] /= root
+        for column in range(k + 1, size):
+            factor = a[k * size + column]
+            for row in range(column, size):
+                a[column * size + row] -= factor * a[k * size + row]
+    return True
 
 
 @FixedKernel
@@ -90,7 +138,10 @@ def cholesky(args: CholeskyArgs, bases: Pointer, chunk: int, scratch: int) -> in
     first, end = chunk_range(chunk, args.chunks, args.matrices)
     for k in range(first, end):
         a = locate(args.a, bases) + _ITEMSIZE * k * size * size
-        call(args.dpotrf, (scratch + _UPLO, n, a, n, scratch + _INFO))
+        if args.dpotrf:
+            call(args.dpotrf, (scratch + _UPLO, n, a, n, scratch + _INFO))
+        else:
+            pointer(scratch + _INFO, np.int32)[0] = not _factorize_plainly(pointer(a, np.float64), size)
         for column in range(size):  # LAPACK leaves the upper triangle as it was.
             for row in range(column):
                 pointer(a, np.float64)[column * size + row] = 0

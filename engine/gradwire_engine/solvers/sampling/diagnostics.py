@@ -4,11 +4,12 @@ R-hat and the effective sizes are those of Vehtari, Gelman, Simpson, Carpenter a
 where the paper leaves any. Arrays have the axes `[element, chain, draw]`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from statistics import NormalDist
 
 import numpy as np
-from scipy import fft, special
 
 from gradwire_engine.core.context import safepoint
 from gradwire_engine.core.dtypes import Array
@@ -70,10 +71,17 @@ def _rank_normalize(x: Array) -> Array:
     is_new[:, 1:-1] = ordered[:, 1:] != ordered[:, :-1]
     first = np.maximum.accumulate(np.where(is_new[:, :-1], places, 0), axis=1)
     last = np.minimum.accumulate(np.where(is_new[:, 1:], places, count)[:, ::-1], axis=1)[:, ::-1]
-    scores = special.ndtri((np.arange(2 * count - 1) / 2 + 1 - 3 / 8) / (count + 1 / 4))
     result = np.empty_like(pooled)
-    np.put_along_axis(result, order, scores[first + last], axis=1)
+    np.put_along_axis(result, order, _normal_scores(count)[first + last], axis=1)
     return result.reshape(x.shape)
+
+
+@functools.lru_cache(maxsize=2)
+def _normal_scores(count: int) -> Array:
+    """Return Blom's score for each whole and half rank. SciPy's quantile function takes longer to load than a run."""
+    return np.array(
+        list(map(NormalDist().inv_cdf, ((np.arange(2 * count - 1) / 2 + 5 / 8) / (count + 1 / 4)).tolist()))
+    )
 
 
 def _r_hat(x: Array) -> Array:
@@ -85,9 +93,9 @@ def _r_hat(x: Array) -> Array:
 def _effective_size(x: Array) -> Array:
     """The autocorrelations are summed in pairs for as long as those are positive and falling (Geyer 1992)."""
     _, chains, count = x.shape
-    means, length = x.mean(axis=2, keepdims=True), fft.next_fast_len(2 * count, real=True)
-    spectra = fft.rfft(x - means, length)
-    covariances = fft.irfft((spectra.real**2 + spectra.imag**2).mean(axis=1), length)[:, :count] / count
+    means, length = x.mean(axis=2, keepdims=True), 2 << (count - 1).bit_length()
+    spectra = np.fft.rfft(x - means, length)
+    covariances = np.fft.irfft((spectra.real**2 + spectra.imag**2).mean(axis=1), length)[:, :count] / count
     variance = covariances[:, :1]
     correlations = 1 - (variance * count / (count - 1) - covariances) / (variance + means.var(axis=1, ddof=1))
     correlations[:, 0] = 1

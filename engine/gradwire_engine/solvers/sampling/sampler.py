@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradwire_engine.core.cancellation import Cancelled
-from gradwire_engine.core.context import safepoint
+from gradwire_engine.core.context import ignore_cancellation, safepoint
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import LimitError, format_bytes
 from gradwire_engine.core.memory import MemoryReservation, allocate, check_bytes
@@ -20,9 +20,8 @@ from gradwire_engine.solvers.sample import Sample, SampleResult
 from gradwire_engine.solvers.sampling import diagnostics
 from gradwire_engine.solvers.sampling.chains import Chain, Stretch, advance, chain_bytes, start_chain
 from gradwire_engine.solvers.sampling.target import Density, Target
-from gradwire_engine.solvers.search.base import ignore_cancellation, read_start
 from gradwire_engine.solvers.search.schemas import label_element
-from gradwire_engine.solvers.search.variables import Variables
+from gradwire_engine.solvers.search.variables import Variables, read_start
 
 _LOCAL_ROUND_SECONDS, _REMOTE_ROUND_SECONDS = 0.25, 2.0
 _MAX_DRAW_BYTES = 2 << 30

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
-from scipy import special
 
 from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.compiler.program import Execution, Program
@@ -86,7 +85,8 @@ class _AtPosition(Query[Results]):
     def plan(self, trace: Trace) -> Plan:
         parameters, position = self._arguments(trace)
         return Plan(
-            dict(zip(map(value_key, self.nodes), self._substitute(trace, parameters, position)[0], strict=True))
+            dict(zip(map(value_key, self.nodes), self._substitute(trace, parameters, position)[0], strict=True)),
+            is_hot=True,
         )
 
     def _arguments(self, trace: Trace) -> tuple[list[Tensor], Tensor]:
@@ -124,7 +124,10 @@ class _DensityQuery(_AtPosition):
         parameters, position = self._arguments(trace)
         (density,), terms = self._substitute(trace, parameters, position)
         total = add_terms([e.cast(unbroadcast(density, ()), "float64"), *terms])
-        return Plan({_VALUE: total[None], _GRADIENT: flatten_all(gradients(total, literal(1, "float64"), [position]))})
+        return Plan(
+            {_VALUE: total[None], _GRADIENT: flatten_all(gradients(total, literal(1, "float64"), [position]))},
+            is_hot=True,
+        )
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ class Target:
         x, (low, high) = self.variables.all_elements, self.variables.all_bounds
         with np.errstate(all="ignore"):
             formulas = {"real": x, "above": np.log(x - low), "below": np.log(high - x), "fixed": np.zeros_like(x)}
-            formulas["between"] = special.logit((x - low) / (high - low))
+            formulas["between"] = np.log(x - low) - np.log(high - x)
         masks = _classify(low, high)
         position = np.select(list(masks.values()), [formulas[support] for support in masks])
         return np.asarray(np.nan_to_num(position, nan=math.nan, posinf=2, neginf=-2))

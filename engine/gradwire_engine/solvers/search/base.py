@@ -9,21 +9,19 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from gradwire_engine.core.arrays import read_array
-from gradwire_engine.core.cancellation import NEVER_CANCELLED, Cancelled
-from gradwire_engine.core.context import CallContext, current_context
+from gradwire_engine.core.cancellation import Cancelled
+from gradwire_engine.core.context import current_context, ignore_cancellation
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, attach_node
-from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.errors import GradwireError, GraphError, LimitError
 from gradwire_engine.core.memory import allocate, check_bytes, freeze
 from gradwire_engine.model.feed import NO_EXTRAS, Extras, Feed
 from gradwire_engine.model.model import Model
-from gradwire_engine.model.queries import resolve_wrt, used_parameters
 from gradwire_engine.model.sparse_derivatives import SparseMatrix
 from gradwire_engine.model.tracing import MatrixQuery
 from gradwire_engine.solvers.base import Outcome, Progress, SaveIfDue, Solver, SolverState, WriteLockFactory
 from gradwire_engine.solvers.search.optimality import Verdict
 from gradwire_engine.solvers.search.schemas import SearchResult, SearchSettings
-from gradwire_engine.solvers.search.variables import Variables
+from gradwire_engine.solvers.search.variables import Variables, read_start
 
 R = TypeVar("R", bound=SearchResult)
 T = TypeVar("T")
@@ -50,21 +48,6 @@ class _OutOfIterations(Exception):
 def is_undefined_point(error: GradwireError) -> bool:
     """Return whether the error says that the model has no value at one point, so that another point may do."""
     return error.code in ("non_finite", "index_out_of_range", "not_converged")
-
-
-def ignore_cancellation() -> CallContext:
-    """Return a context in which a cancelled search can still compute its report and store its best point."""
-    return current_context().derive(token=NEVER_CANCELLED)
-
-
-def read_start(model: Model, feed: Feed, wrt: Sequence[str] | None, nodes: Sequence[str]) -> dict[str, Array]:
-    """Return the starting value of each parameter in `wrt`, or by default of those that the nodes use."""
-    graph = model.graph
-    names = used_parameters(graph, *nodes) if wrt is None else resolve_wrt(graph, wrt)
-    for name in names:
-        if not isinstance(graph[name].node.op, Parameter):
-            raise attach_node(name, GraphError("only a parameter can be solved for", code="not_trainable"))
-    return {name: feed.inputs.get(name, model.tensors[name]) for name in names}
 
 
 class Search(Solver, Generic[R]):

@@ -167,6 +167,9 @@ class MethodRun:
         def values(z: Array) -> ipopt.Values:
             return self._evaluate(z) or undefined
 
+        def loss_and_gradient(z: Array) -> Any:
+            return values(z)[:2]
+
         def jacobian(z: Array) -> Any:
             matrix = sparse.csr_array((values(z).jacobian, pattern.indices, pattern.indptr), pattern.shape)
             return matrix.toarray() if is_dense else matrix
@@ -180,27 +183,23 @@ class MethodRun:
             last = z.copy()
             self._search.count_iteration()
 
-        arguments: dict[str, Any] = {
-            "tol": tolerance / 100,
-            "options": {"maxiter": _MAX_ITERATIONS[method]},
-            "jac": True,
-        }
-        if is_dense:
-            arguments["constraints"] = _slsqp_constraints(lambda z: values(z).constraints, jacobian, *self._ranges)
-        else:
-            arguments["hess"] = lambda z: hessian(z, 1, np.zeros(pattern.shape[0]))
-            arguments["constraints"] = optimize.NonlinearConstraint(
-                lambda z: values(z).constraints, *self._ranges, jacobian, lambda z, v: hessian(z, 0, v)
+        arguments: dict[str, Any] = {"method": method, "tol": tolerance / 100, "jac": True, "callback": on_iteration}
+        arguments |= {"bounds": optimize.Bounds(*self._bounds), "options": {"maxiter": _MAX_ITERATIONS[method]}}
+        low, high = self._ranges
+
+        def constraint(rows: Array) -> optimize.NonlinearConstraint:
+            derivatives: dict[str, Any] = {"jac": lambda z: jacobian(z)[rows]}
+            derivatives |= {} if is_dense else {"hess": lambda z, multipliers: hessian(z, 0, multipliers)}
+            return optimize.NonlinearConstraint(
+                lambda z: values(z).constraints[rows], low[rows], high[rows], **derivatives
             )
+
+        # SLSQP takes the equations apart from the inequalities, and no constraint that has no finite end.
+        groups = [low == high, (low < high) & np.isfinite([low, high]).any(axis=0)] if is_dense else [low <= high]
+        arguments["constraints"] = [constraint(rows) for rows in groups if rows.any()]
+        arguments |= {} if is_dense else {"hess": lambda z: hessian(z, 1, np.zeros(len(low)))}
         try:
-            last = optimize.minimize(
-                lambda z: values(z)[:2],
-                z,
-                method=method,
-                bounds=optimize.Bounds(*self._bounds),
-                callback=on_iteration,
-                **arguments,
-            ).x
+            last = optimize.minimize(**arguments, fun=loss_and_gradient, x0=z).x
         except (ValueError, ArithmeticError) as error:  # SciPy's linear algebra raises when it meets a NaN.
             if isinstance(error, GradwireError):
                 raise
@@ -218,20 +217,6 @@ class MethodRun:
             matrix = normals.toarray() if len(z) <= _MAX_UNCHECKED_SIZE else normals
             multipliers[is_active] = optimize.lsq_linear(matrix, -at.gradient, signs, tol=1e-14).x
         return multipliers[: len(at.constraints)]
-
-
-def _slsqp_constraints(
-    values: Callable[[Array], Array], jacobian: Callable[[Array], Array], low: Array, high: Array
-) -> list[Any]:
-    """SLSQP takes the equations apart from the inequalities, and no constraint that has no finite end."""
-    is_equation = low == high
-    return [
-        optimize.NonlinearConstraint(
-            lambda z, k=rows: values(z)[k], low[rows], high[rows], lambda z, k=rows: jacobian(z)[k]
-        )  # type: ignore[misc]
-        for rows in (is_equation, ~is_equation & np.isfinite([low, high]).any(axis=0))
-        if rows.any()
-    ]
 
 
 def _rows(matrix: Matrix) -> Array:

@@ -9,12 +9,13 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.cancellation import Cancelled
+from gradwire_engine.core.context import ignore_cancellation
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GradwireError, errors_at, unknown_name_error
 from gradwire_engine.core.sizes import format_shape, shape_error
 from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Outcome, Progress, SaveIfDue, Solver, SolverState, WriteLockFactory
-from gradwire_engine.solvers.search.base import Search, ignore_cancellation, is_undefined_point
+from gradwire_engine.solvers.search.base import Search, is_undefined_point
 from gradwire_engine.solvers.search.schemas import SearchResult, SearchSettings
 from gradwire_engine.solvers.search.threads import map_on_threads
 

@@ -8,8 +8,12 @@ import numpy as np
 
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, errors_at, unknown_name_error
+from gradwire_engine.core.errors import GraphError, attach_node, errors_at, unknown_name_error
+from gradwire_engine.core.leaves import Parameter
 from gradwire_engine.core.sizes import format_shape, shape_error
+from gradwire_engine.model.feed import Feed
+from gradwire_engine.model.model import Model
+from gradwire_engine.model.queries import resolve_wrt, used_parameters
 from gradwire_engine.solvers.search.schemas import label_element
 
 
@@ -76,6 +80,16 @@ class Variables:
 
     def _concatenate(self, arrays: Mapping[str, Array]) -> Array:
         return np.concatenate([np.asarray(arrays[name], float).ravel() for name in self.names])
+
+
+def read_start(model: Model, feed: Feed, wrt: Sequence[str] | None, nodes: Sequence[str]) -> dict[str, Array]:
+    """Return the starting value of each parameter in `wrt`, or by default of those that the nodes use."""
+    graph = model.graph
+    names = used_parameters(graph, *nodes) if wrt is None else resolve_wrt(graph, wrt)
+    for name in names:
+        if not isinstance(graph[name].node.op, Parameter):
+            raise attach_node(name, GraphError("only a parameter can be solved for", code="not_trainable"))
+    return {name: feed.inputs.get(name, model.tensors[name]) for name in names}
 
 
 def read_bounds(name: str, shape: tuple[int, ...], pair: tuple[object, object]) -> Array:

@@ -64,6 +64,7 @@ def assemble(
     return Program(
         bytecode=np.array(bytecode, np.int64),
         update_start=min(state_writes, default=len(bytecode)),
+        repeat_start=next((position for label, position in label_positions.items() if label.is_repeat_start), 0),
         failures=failures,
         kernels=[*kernels, *(instruction.program for instruction in instructions if instruction.program)],
         inputs=inputs,

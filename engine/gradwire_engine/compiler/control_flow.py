@@ -12,7 +12,7 @@ from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Node, Tensor
 from gradwire_engine.primitives.base import Literal, Placeholder, literal
 from gradwire_engine.primitives.checks import Require
-from gradwire_engine.primitives.function import Function
+from gradwire_engine.primitives.function import Function, close
 from gradwire_engine.primitives.reduction import MatMul
 from gradwire_engine.runtime.kernels import basic, control
 from gradwire_engine.transforms.calls import Call, When
@@ -23,6 +23,7 @@ from gradwire_engine.transforms.while_loops import ReverseLoop, While
 _CHECKPOINT_BYTES = 8 << 20
 _MIN_CHECKPOINTS, _MAX_CHECKPOINTS = 12, 2048
 _MIN_ITERATIONS_TO_UNROLL = 16
+_MAX_NARROW_COLUMNS = 24
 
 
 @lower.register
@@ -153,7 +154,7 @@ def _lower_reverse_loop(op: ReverseLoop, lowering: Lowering, node: Node) -> list
 @lower.register
 def _lower_when(op: When, lowering: Lowering, node: Node) -> list[Source]:
     arguments = [lowering.places[x] for x in node.inputs[:-1]]
-    targets = [new_result(node, k) for k in range(len(node.outputs))]
+    targets = list(map(lowering.new_state, node.outputs))
     body, results = _start_body(lowering, op.function, arguments)
     body.compute(results)
     skipped = lowering.start_body()
@@ -178,6 +179,39 @@ def _lower_call(op: Call, lowering: Lowering, node: Node) -> list[Source]:
     arguments = control.CallArgs(0, subroutine.link, control.Cursors(len(arrays), arrays))
     lowering.emit(Instruction(control.call, arguments, results, target=subroutine.start))
     return list(results)
+
+
+def lower_repeated(
+    lowering: Lowering, varying: Sequence[Tensor], results: Sequence[Tensor], targets: Sequence[View]
+) -> None:
+    """Lower a whole program so that it can be run again from a label, with new values of the varying tensors."""
+    function, captured = close(varying, results, since=0)
+    lowering.compute(captured)
+    for x in captured:
+        if isinstance(place := lowering.places[x], View) and _is_tall(place.squeeze()):
+            # Stored by columns, a matrix such as a regression's lets kernels vectorise along its long axis.
+            rows = max(place.shape)
+            strides = tuple(1 if size == rows else rows for size in place.shape)
+            lowering.places[x] = lowering.assign(
+                "cast", View.fresh(place.shape, x.dtype)._replace(strides=strides), place
+            )
+    arguments = [lowering.places[x] for x in (*varying, *captured)]
+    body, values = _start_body(lowering, function, arguments)
+    body.compute(values)
+    for y, target in zip(values, targets, strict=True):
+        body.store_result(y, target, pinned={view.buffer for view in _views(arguments)})
+    lowering.emit(
+        ControlStatement("repeated", [Label(is_repeat_start=True), body.statements], _views(arguments), targets)
+    )
+
+
+def _is_tall(view: View) -> bool:
+    return (
+        len(view.shape) == 2
+        and min(view.shape) <= _MAX_NARROW_COLUMNS < max(view.shape)
+        and view.strides[view.shape.index(max(view.shape))] > 1
+        and all(view.strides)
+    )
 
 
 def _lower_subroutine(function: Function, lowering: Lowering) -> Subroutine:
@@ -209,7 +243,7 @@ def _start_body(
 
 
 def _copy_state(lowering: Lowering, initial: Sequence[Tensor]) -> list[View]:
-    return [lowering.copy(lowering.places[x], concrete_shape(x.shape)) for x in initial]
+    return [lowering.assign("cast", lowering.new_state(x), lowering.places[x]) for x in initial]
 
 
 def _invariants(lowering: Lowering, op: Loop, node: Node, first: int) -> list[Source]:

@@ -115,6 +115,14 @@ class Lowering:
     def copy(self, source: Source, shape: tuple[int, ...], dtype: DType | None = None) -> View:
         return self.assign("cast", View.fresh(shape, dtype or source.dtype), source)
 
+    def new_state(self, x: Tensor) -> View:
+        """Return a buffer that passes a tensor between kernels. Unrolled ones want its longest axis contiguous."""
+        shape = concrete_shape(x.shape)
+        if not self.is_small(math.prod(shape)):
+            return View.fresh(shape, x.dtype)
+        axes = sorted(range(len(shape)), key=shape.__getitem__)
+        return View.fresh(tuple(sorted(shape)), x.dtype).permute([axes.index(axis) for axis in range(len(shape))])
+
     def view(self, tensor: Tensor) -> View:
         """Return the tensor in memory, with any strides. A literal is stored first."""
         place = self.places[tensor]

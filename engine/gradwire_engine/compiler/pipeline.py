@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from gradwire_engine.codegen.machine import VectorUnit, host_vectors
-from gradwire_engine.compiler import control_flow, fixed_kernels, matmul  # noqa: F401 - These register lowering rules.
+from gradwire_engine.compiler import control_flow, fixed_kernels, matmul  # noqa: F401 - They register lowering rules.
 from gradwire_engine.compiler.assembler import assemble
 from gradwire_engine.compiler.fusion import Group, buffers_to_store, fuse, is_unrolled
 from gradwire_engine.compiler.kernel_layout import lay_out_kernel
@@ -69,7 +69,7 @@ class FusedList(NamedTuple):
 def lower_plan(plan: Plan, vectors: VectorUnit) -> LoweredPlan:
     """Lower a plan in two phases. The first computes and checks, and only the second writes state."""
     lowering = Lowering(vectors, _compile_simplified)
-    lowering.unrolls = plan.is_hot
+    lowering.unrolls = plan.varying is not None
 
     def declare_external(x: Tensor, written: bool) -> ExternalArray:
         return ExternalArray(lowering.new_base(), concrete_shape(x.shape), x.dtype, written)
@@ -81,15 +81,19 @@ def lower_plan(plan: Plan, vectors: VectorUnit) -> LoweredPlan:
             inputs[node.op.slot] = array = declare_external(x, written=x in plan.updates)
             lowering.places[x] = View.fresh(array.shape, array.dtype, array.base)
 
-    lowering.compute([*plan.results.values(), *(guard.value for guard in plan.guards)])
     results = {key: declare_external(y, written=True) for key, y in plan.results.items()}
-    for key, array in results.items():
-        lowering.store_result(plan.results[key], View.fresh(array.shape, array.dtype, array.base))
-    for guard in plan.guards:
-        _lower_guard(lowering, guard)
-
-    lowering.compute(plan.tensors())
-    _lower_updates(lowering, plan.updates)
+    targets = [View.fresh(array.shape, array.dtype, array.base) for array in results.values()]
+    if plan.varying is None:
+        lowering.compute([*plan.results.values(), *(guard.value for guard in plan.guards)])
+        for y, target in zip(plan.results.values(), targets, strict=True):
+            lowering.store_result(y, target)
+        for guard in plan.guards:
+            _lower_guard(lowering, guard)
+        lowering.compute(plan.tensors())
+        _lower_updates(lowering, plan.updates)
+    else:
+        varying = [x for x in lowering.places if x.node.op_as(Placeholder).slot == plan.varying]
+        control_flow.lower_repeated(lowering, varying, list(plan.results.values()), targets)
     subroutines = [subroutine.code for subroutine in lowering.subroutines.values()]
     return LoweredPlan(lowering.statements, subroutines, inputs, results, base_count=lowering.new_base())
 

@@ -1,6 +1,6 @@
 """The compiler's input: the tensors that a program is to return, to check, and to write in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,8 +31,11 @@ class Plan:
     guards: list[Guard] = field(default_factory=list)
     updates: dict[Tensor, Tensor | SparseRows] = field(default_factory=dict)
     """The new value, or the new rows, of each placeholder that is changed in place."""
-    is_hot: bool = False
-    """Whether compiled code will run the program in a loop, so that it is compiled as a loop's body is."""
+    varying: Hashable = None
+    """If compiled code will run the program again and again, the slot of the one input that it changes.
+
+    The program is then compiled as a loop's body is, after a prologue that computes what does not depend on that input.
+    """
 
     def tensors(self) -> list[Tensor]:
         """Return every tensor that the plan refers to."""
@@ -51,5 +54,5 @@ class Plan:
                 new[old]: SparseRows(new[x.rows], new[x.values]) if isinstance(x, SparseRows) else new[x]
                 for old, x in self.updates.items()
             },
-            self.is_hot,
+            self.varying,
         )

@@ -59,6 +59,8 @@ class Program:
     bytecode: Array
     update_start: int
     """The position of the first instruction that writes state, or the bytecode's length if none does."""
+    repeat_start: int
+    """Where a further run may start, if only the plan's `varying` input has changed."""
     failures: Mapping[int, Callable[[int], GradwireError]]
     """For the position of each instruction that can fail, a function from the number it reports to the error."""
     kernels: Sequence["FixedKernel | GeneratedKernel | Program"]
@@ -199,9 +201,9 @@ class Execution:
 
         if status < 0:
             self.completed += ~status
-            detail = workspace.scratch.item(runner.FAILURE_DETAIL)
+            error = self._failure()
             workspace.release()
-            return Cancelled() if self._position == runner.CANCELLED else program.failures[self._position](detail)
+            return error
         self.completed += status
         if self.completed == self.passes:
             workspace.release()
@@ -210,17 +212,27 @@ class Execution:
         return None
 
     def native_call(self, arrays: Mapping[Any, Array]) -> Array:
-        """Return the words with which compiled code can run the program again and again, while this object lives.
+        """Run the prologue, and return the words with which compiled code can run the rest, while this object lives.
 
-        They are the runner's `bytecode`, `end`, `bases`, `base_count`, `cancel_flag` and `scratch`.
+        They are the runner's `bytecode`, `position`, `end`, `bases`, `base_count`, `cancel_flag` and `scratch`.
         """
         program, scratch = self._program, self._bind(arrays).scratch_address
         for base in range(program.base_count):
             self._table[program.base_count + base] = 0  # Every run writes its results to the same place.
-        table, cancel_flag = self._table.buffer_info()[0], current_context().token.cancel_address
-        return np.array(
-            [program.bytecode_address, program.end, table, program.base_count, cancel_flag, scratch], np.int64
+        code, start, cancel_flag = (
+            program.bytecode_address,
+            program.repeat_start,
+            current_context().token.cancel_address,
         )
+        bases = self._table.buffer_info()[0], program.base_count
+        if runner.run(code, 0, start, start, *bases, 1, cancel_flag, 0, *NO_POOL, scratch) < 0:
+            raise self._failure()
+        return np.array([code, start, program.end, *bases, cancel_flag, scratch], np.int64)
+
+    def _failure(self) -> GradwireError | Cancelled:
+        assert self._workspace is not None
+        position, detail = map(self._workspace.scratch.item, (runner.POSITION, runner.FAILURE_DETAIL))
+        return Cancelled() if position == runner.CANCELLED else self._program.failures[position](detail)
 
     def _bind(self, arrays: Mapping[Any, Array]) -> Workspace:
         self._bind_inputs(arrays)

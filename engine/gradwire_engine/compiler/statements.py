@@ -102,6 +102,7 @@ class Label:
     reads: Sequence[View] = ()
     """Views whose memory must not be reused before this place."""
     writes: Sequence[View] = ()
+    is_repeat_start: bool = False
 
 
 @dataclass(eq=False)

@@ -21,9 +21,9 @@ from gradwire_engine.runtime.native import array_entry_point, native
 STATISTICS = "lp", "acceptance_rate", "energy", "diverging", "tree_depth", "n_steps", "step_size"
 """What is recorded with each draw, by ArviZ's names."""
 
-# A chain's scalars: the step size, and the state of dual averaging.
-STEP_SIZE, LOG_CENTRE, MEAN_ERROR, MEAN_LOG_STEP, ADAPTED = range(5)
-SCALARS = 5
+# A chain's scalars: the step size, and the settings and the state of dual averaging.
+SCALARS = 8
+STEP_SIZE, TARGET_ACCEPT, MAX_TARGET, LOG_CENTRE, SHRINKAGE, ADAPTED, MEAN_ERROR, MEAN_LOG_STEP = range(SCALARS)
 
 # The rows of the working memory. A phase point takes three: its position, its momentum, and its whitened gradient.
 _ENDS = 0
@@ -64,7 +64,7 @@ def _whiten(target: Array, metric: Array, gradient: Array) -> None:
 @native
 def _log_density(call: Array, value: Array) -> float:
     """Run the program. A point at which it fails, as a differential equation may, has no density."""
-    status = runner.run(call[0], 0, call[1], call[1], call[2], call[3], 1, call[4], 0, 0, 1, call[5])
+    status = runner.run(call[0], call[1], call[2], call[2], call[3], call[4], 1, call[5], 0, 0, 1, call[6])
     return float(value[0]) if status > 0 else -math.inf
 
 
@@ -165,16 +165,16 @@ def _transition(
 
 @native
 def _adapt_step_size(scalars: Array, error: float) -> None:
-    """Nesterov's dual averaging, with Hoffman and Gelman's constants."""
+    """Nesterov's dual averaging, as Hoffman and Gelman apply it."""
     count = scalars[ADAPTED] = scalars[ADAPTED] + 1
     scalars[MEAN_ERROR] += (error - scalars[MEAN_ERROR]) / (count + 10)
-    log_step = min(max(scalars[LOG_CENTRE] - math.sqrt(count) / 0.05 * scalars[MEAN_ERROR], -200.0), 10.0)
+    log_step = min(max(scalars[LOG_CENTRE] - math.sqrt(count) / scalars[SHRINKAGE] * scalars[MEAN_ERROR], -200.0), 10.0)
     scalars[MEAN_LOG_STEP] += (log_step - scalars[MEAN_LOG_STEP]) * count**-0.75
     scalars[STEP_SIZE] = math.exp(log_step)
 
 
 @array_entry_point(
-    "i8(i8[::1], f8[::1], f8[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], f8[:, :, ::1], f8[:, ::1], i8, i8, i8, f8)"
+    "i8(i8[::1], f8[::1], f8[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], f8[:, :, ::1], f8[:, ::1], i8, i8, i8)"
 )
 def run_chain(
     call: Array,
@@ -189,13 +189,12 @@ def run_chain(
     key: int,
     iteration: int,
     max_steps: int,
-    target_accept: float,
 ) -> int:
     """Go on from `point`, and fill `draws` with positions and their gradients. Return how many were filled.
 
     `call` is what `Execution.native_call` gives for a program that reads `point`, and writes `value` and `gradient`.
-    The run ends early once it has taken `max_steps` leapfrog steps, or is cancelled. With a `target_accept` above 0,
-    the step size adapts.
+    The run ends early once it has taken `max_steps` leapfrog steps, or is cancelled. While the scalar TARGET_ACCEPT is
+    above 0, the step size adapts.
     """
     density, max_depth = _log_density(call, value), (len(work) - _STACK) // 3
     _copy(work[_DRAW], point)
@@ -208,11 +207,12 @@ def run_chain(
         _transition(
             call, point, value, gradient, metric, work, row, splitmix64(np.uint64(key), iteration + done), max_depth
         )
-        if atomic_load(call[4]):  # The program's runs have failed since then, so this transition does not count.
+        if atomic_load(call[5]):  # The program's runs have failed since then, so this transition does not count.
             return done
         density, max_steps = row[0], max_steps - int(row[5])
         for part in range(2):
             _copy(draws[done, part], work[_DRAW + part])
-        if target_accept > 0:
-            _adapt_step_size(scalars, target_accept - row[1])
+        if scalars[TARGET_ACCEPT] > 0:
+            _adapt_step_size(scalars, scalars[TARGET_ACCEPT] - row[1])
+            scalars[TARGET_ACCEPT] += row[3] * (scalars[MAX_TARGET] - scalars[TARGET_ACCEPT]) / 4  # after a divergence
     return len(draws)

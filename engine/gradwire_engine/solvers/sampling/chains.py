@@ -24,6 +24,7 @@ _FIRST_WINDOW, _WINDOW_GROWTH = 8, 1.6
 _FINAL_SHARE = 0.15
 """The part of the warm-up, at its end, in which only the step size adapts."""
 _MIN_DENSE_WINDOW = 20
+_SETTLING_ITERATIONS = 80
 _EARLY_SHARE, _EARLY_MAX_DEPTH = 0.05, 6
 """At first the metric is so poor that long trajectories would be wasted."""
 _MAX_BLOCK_ELEMENTS = 1 << 20
@@ -50,7 +51,7 @@ class Stretch(NamedTuple):
     statistics: Array
 
 
-def start_chain(density: Density, centre: Array, key: int) -> Chain:
+def start_chain(density: Density, centre: Array, key: int, options: SamplerOptions) -> Chain:
     """Start at a random position near the centre: up to 1 away in each coordinate, unless the density falls steeply."""
     rng, lowest = np.random.default_rng(key), density.at(centre) - 20 - 2 * len(centre)
     for trial in range(_MAX_START_TRIALS + 1):
@@ -59,7 +60,8 @@ def start_chain(density: Density, centre: Array, key: int) -> Chain:
             break
     scales = np.maximum(abs(density.gradient), 1) ** -0.5
     chain = Chain(key, 0, position, scales[None], np.zeros(nuts.SCALARS), np.empty((0, 2, len(centre))))
-    _restart_step_size(chain, 0.5 * len(centre) ** -0.25)
+    chain.scalars[nuts.TARGET_ACCEPT] = options.target_accept if options.warmup else 0
+    _restart_step_size(chain, 0.5 * len(centre) ** -0.25, options)
     return chain
 
 
@@ -91,7 +93,6 @@ def advance(target: Target, common: tuple[SamplerOptions, float], chain: Chain) 
             chain.key,
             chain.iteration,
             max_steps,
-            options.target_accept * is_warmup,
         )
         if not done:
             break
@@ -133,22 +134,28 @@ def _window_ends(warmup: int) -> list[int]:
 
 
 def _end_window(chain: Chain, options: SamplerOptions) -> None:
-    step_size = math.exp(chain.scalars[nuts.MEAN_LOG_STEP])
+    scalars = chain.scalars
+    step_size = math.exp(scalars[nuts.MEAN_LOG_STEP])
     if chain.iteration == options.warmup:
-        chain.scalars[nuts.STEP_SIZE] = step_size
+        scalars[nuts.STEP_SIZE], scalars[nuts.TARGET_ACCEPT] = step_size, 0
         return
     earlier = _marginal_scales(chain.metric)
     with np.errstate(all="ignore"):
         chain.metric = _estimate_metric(chain.window, earlier, is_dense=options.mass == "dense")
     chain.window = chain.window[:0]
     # The step must shrink with the coordinate whose scale has grown the most, but it may grow with all.
-    _restart_step_size(chain, min(step_size / float((_marginal_scales(chain.metric) / earlier).max()), 1))
+    step_size = min(step_size / float((_marginal_scales(chain.metric) / earlier).max()), 1)
+    _restart_step_size(chain, step_size, options)
 
 
-def _restart_step_size(chain: Chain, step_size: float) -> None:
-    chain.scalars[:] = 0
-    chain.scalars[nuts.STEP_SIZE] = step_size
-    chain.scalars[[nuts.LOG_CENTRE, nuts.MEAN_LOG_STEP]] = math.log(2 * step_size), math.log(step_size)
+def _restart_step_size(chain: Chain, step_size: float, options: SamplerOptions) -> None:
+    scalars, is_settled = chain.scalars, chain.iteration >= _SETTLING_ITERATIONS
+    scalars[[nuts.STEP_SIZE, nuts.ADAPTED, nuts.MEAN_ERROR]] = step_size, 0, 0
+    scalars[[nuts.LOG_CENTRE, nuts.MEAN_LOG_STEP]] = math.log(step_size)
+    # Once the step is about right it moves gently, since wide swings would leave its average too short.
+    scalars[nuts.SHRINKAGE] = 0.25 if is_settled else 0.05
+    # From then on, each divergence raises the target. Those at a wall of the density never stop, so there is a limit.
+    scalars[nuts.MAX_TARGET] = 1 - (1 - options.target_accept) / (4 if is_settled else 1)
 
 
 def _marginal_scales(metric: Array) -> Array:

@@ -55,7 +55,7 @@ class Sampler(Solver):
                 self._keep(number, Stretch(self._chains[number], *parts))
         else:
             target.check_start(density)
-            self._chains = [start_chain(density, target.start(), key) for key in keys]
+            self._chains = [start_chain(density, target.start(), key, settings) for key in keys]
 
     def run(self, write_lock: WriteLockFactory, save_if_due: SaveIfDue) -> Outcome[SampleResult]:
         total, executor, handle = self._settings.warmup + self._settings.draws, self._backend.executor, None

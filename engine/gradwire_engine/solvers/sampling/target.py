@@ -86,7 +86,7 @@ class _AtPosition(Query[Results]):
         parameters, position = self._arguments(trace)
         return Plan(
             dict(zip(map(value_key, self.nodes), self._substitute(trace, parameters, position)[0], strict=True)),
-            is_hot=True,
+            varying=_POSITION,
         )
 
     def _arguments(self, trace: Trace) -> tuple[list[Tensor], Tensor]:
@@ -126,7 +126,7 @@ class _DensityQuery(_AtPosition):
         total = add_terms([e.cast(unbroadcast(density, ()), "float64"), *terms])
         return Plan(
             {_VALUE: total[None], _GRADIENT: flatten_all(gradients(total, literal(1, "float64"), [position]))},
-            is_hot=True,
+            varying=_POSITION,
         )
 
 

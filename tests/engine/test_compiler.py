@@ -170,9 +170,10 @@ def test_a_cheap_value_is_computed_again_and_not_kept(rng):
     assert_close(forward(model, ["y"], Feed())["y"], np.sum(np.tanh(x @ x * 3) @ x * (x @ x) ** 2 * 3))
 
 
-def test_a_run_that_pauses_at_every_chance_gives_the_same_steps_even_on_copied_arrays():
-    loop = node("loop", "scan", carry={"h": "w"}, length=700, body=formulas(g="sin(h) + w"), next={"h": "g"})
-    paused, plain = (build_model("sum(loop.h^2)", {"w": [0.1, 0.2]}, nodes=[loop]) for _ in range(2))
+@pytest.mark.parametrize(("size", "length"), [(30, 700), (20, 400_000)], ids=["in the bytecode", "inside a kernel"])
+def test_a_run_that_pauses_at_every_chance_gives_the_same_steps_even_on_copied_arrays(size, length):
+    loop = node("loop", "scan", carry={"h": "w"}, length=length, body=formulas(g="sin(h) + w"), next={"h": "g"})
+    paused, plain = (build_model("sum(loop.h^2)", {"w": np.linspace(0.1, 0.2, size)}, nodes=[loop]) for _ in range(2))
     for model in (paused, plain):
         model.set_optimizer(SGD(lr=0.01))
     after = [plain.read()["w"].tolist()]

@@ -73,7 +73,9 @@ def test_the_length_may_be_a_named_size_and_a_first_value_a_number(length):
 
 
 def test_the_program_does_not_grow_with_the_length():
-    short, long = (get_program(powers(length), BackwardQuery("y", ("x",), (), None), Feed()) for length in (5, 500_000))
+    short, long = (
+        get_program(powers(length), BackwardQuery("y", ("x",), (), None), Feed()) for length in (100_003, 500_009)
+    )
     assert len(short.kernels) == len(long.kernels)
 
 

@@ -187,6 +187,8 @@ class FunctionBuilder:
         self._lines: list[str | Phi] = ["entry:"]
         self._serials = itertools.count()
         self._result_type = "i64"
+        self._pointers: dict[str, str] = {}
+        """The addresses that this block has turned into pointers."""
         module.functions[name] = self
 
     def __str__(self) -> str:
@@ -223,8 +225,11 @@ class FunctionBuilder:
 
     def _pointer(self, address: Value, offset: Value | int) -> str:
         # The back end strength-reduces an offset from a pointer, but not a sum of integers.
-        base = self.emit(f"inttoptr {address} to ptr", "int64", 0)
-        return "ptr " + self.emit(f"getelementptr i8, ptr {base.name}, {self.word(offset)}", "int64", 0).name
+        if (base := self._pointers.get(address.name)) is None:
+            base = self._pointers[address.name] = self.emit(f"inttoptr {address} to ptr", "int64", 0).name
+        if isinstance(offset, int) and offset == 0:
+            return f"ptr {base}"
+        return "ptr " + self.emit(f"getelementptr i8, ptr {base}, {self.word(offset)}", "int64", 0).name
 
     def load(self, address: Value, offset: Value | int, dtype: DType = "int64", lanes: int = 0) -> Value:
         instruction = f"load {type_of(dtype, lanes)}, {self._pointer(address, offset)}, align {ITEMSIZE[dtype]}"
@@ -258,6 +263,7 @@ class FunctionBuilder:
     def begin(self, label: str) -> None:
         self._lines.append(f"{label}:")
         self.block = label
+        self._pointers.clear()
 
     def jump(self, label: str) -> None:
         self._lines.append(f"br label %{label}")

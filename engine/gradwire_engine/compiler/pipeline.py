@@ -10,6 +10,7 @@
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from gradwire_engine.codegen.machine import VectorUnit, host_vectors
@@ -29,7 +30,7 @@ from gradwire_engine.compiler.statements import (
     Routine,
     Statement,
 )
-from gradwire_engine.compiler.unrolled_layout import lay_out_unrolled
+from gradwire_engine.compiler.unrolled_layout import lay_out_unrolled, with_iterations
 from gradwire_engine.compiler.views import View
 from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Tensor, toposort
@@ -38,8 +39,8 @@ from gradwire_engine.runtime.kernels import basic, control
 from gradwire_engine.transforms.simplify import simplify
 from gradwire_engine.transforms.sparse import SparseRows
 
-_MAX_ELEMENTS_PER_KERNEL = 1 << 24
-"""A run can pause or be cancelled only between kernels, so a longer loop stays in the bytecode."""
+_MAX_ELEMENTS_PER_BLOCK = 1 << 16
+"""A run can pause or be cancelled only between kernels, so this keeps each to some tens of microseconds."""
 
 
 def compile_plan(plan: Plan, vectors: VectorUnit | None = None) -> Program:
@@ -141,21 +142,29 @@ def fuse_parts(statement: ControlStatement) -> list[Instruction | Label | FusedL
     return parts[::-1]
 
 
-def _loop_in_one_kernel(
+def _loop_inside_kernel(
     parts: list[Instruction | Label | FusedList], vectors: VectorUnit
 ) -> list[Instruction | Label | FusedList]:
-    """If a counted loop's body is one unrolled kernel, let that kernel do the looping."""
+    """If a counted loop's body is one unrolled kernel, let that kernel run a block of iterations at a time."""
     match parts:
         case [
-            Instruction(arguments=control.BeginLoopArgs(_, length, cursors)) as begin,
-            _,
+            Instruction(arguments=control.BeginLoopArgs(counter, length, cursors)) as begin,
+            Label() as start,
             FusedList([group], live_out),
-            _,
-        ]:
-            body = cast(list[ArrayAssignment], group)
-            if is_unrolled(group[0]) and length * sum(x.target.elements for x in body) <= _MAX_ELEMENTS_PER_KERNEL:
-                strides: dict[int | None, int] = {cursor.base: cursor.stride for cursor in cursors.items}
-                return [begin, lay_out_unrolled(body, buffers_to_store([group], live_out), vectors, length, strides)]
+            Instruction() as end,
+        ] if is_unrolled(group[0]):
+            body, strides = cast(list[ArrayAssignment], group), {cursor.base: cursor.stride for cursor in cursors.items}
+            kernel = lay_out_unrolled(body, buffers_to_store([group], live_out), vectors, strides)
+            block = min(length, _MAX_ELEMENTS_PER_BLOCK // sum(x.target.elements for x in body))
+            blocks, left_over = divmod(length, block)
+            by_blocks = cursors._replace(items=[x._replace(stride=x.stride * block) for x in cursors.items])
+            return [
+                replace(begin, arguments=control.BeginLoopArgs(counter, blocks, by_blocks)),
+                start,
+                with_iterations(kernel, block),
+                replace(end, arguments=control.EndIterationArgs(0, counter, by_blocks)),
+                *[with_iterations(kernel, left_over)] * bool(left_over),
+            ]
     return parts
 
 
@@ -172,7 +181,7 @@ def _select_instructions(groups: Sequence[Group], vectors: VectorUnit, live_out:
             case ControlStatement() as statement:
                 # Any part may run after any other, so what the whole reads or writes keeps its memory throughout.
                 instructions.append(Label(writes=statement.writes))
-                for part in _loop_in_one_kernel(fuse_parts(statement), vectors):
+                for part in _loop_inside_kernel(fuse_parts(statement), vectors):
                     instructions += (
                         _select_instructions(part.groups, vectors, part.live_out)
                         if isinstance(part, FusedList)

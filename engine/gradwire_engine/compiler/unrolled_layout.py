@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,10 +33,10 @@ def lay_out_unrolled(
     group: Sequence[ArrayAssignment],
     stored: Set[Buffer],
     vectors: VectorUnit,
-    iterations: int | None = None,
-    strides: Mapping[int | None, int] = {},
+    strides: Mapping[Any, int] | None = None,
 ) -> Instruction:
-    """With `iterations`, the kernel is a loop, and `strides` has the stride of each base that moves."""
+    """With `strides`, the kernel is a loop, in which those entries of the base table move by so many bytes."""
+    is_loop, strides = strides is not None, strides or {}
     body = _SymbolicRun()
     for assignment in group:
         body.assign(
@@ -43,11 +44,14 @@ def lay_out_unrolled(
         )
     ops, packs, views = body.finish(vectors)
     operands = [UnrolledOperand(view, strides.get(view.buffer.base, 0)) for view in views]
-    spec = UnrolledSpec(
-        tuple(x.buffer.base in strides for x in views), tuple(ops), tuple(packs), iterations is not None
-    )
+    spec = UnrolledSpec(tuple(x.buffer.base in strides for x in views), tuple(ops), tuple(packs), is_loop)
     writes = [views[k] for k in dict.fromkeys(op.inputs[0] for op in ops if op.function == "store")]
-    return Instruction(spec, UnrolledArgs(iterations or 1, operands), writes)
+    return Instruction(spec, UnrolledArgs(1, operands), writes)
+
+
+def with_iterations(loop: Instruction, iterations: int) -> Instruction:
+    assert isinstance(loop.arguments, UnrolledArgs)
+    return replace(loop, arguments=loop.arguments._replace(iterations=iterations))
 
 
 class _SymbolicRun:

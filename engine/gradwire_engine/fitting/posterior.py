@@ -66,7 +66,7 @@ class _Posterior:
             self._name(name): Marginal(**{field: self._hide_absent(name, x) for field, x in marginal})
             for name, marginal in result.summary.items()
         }
-        bands = [] if new_rows is None else [self._predict(term, new_rows) for term in model.observations]
+        bands = [] if new_rows is None else [self._predict(term, new_rows, drawn.draws) for term in model.observations]
         fields: dict[str, Any] = dict(result) | {
             "summary": summary,
             "warnings": [*result.warnings, *self._doubts(drawn.draws, new_rows)],
@@ -89,16 +89,15 @@ class _Posterior:
         """An element that no row uses, and that has no prior, has no posterior."""
         return np.where(self._parameters.is_unknowable(name), math.nan, x) if name in self._parameters.groups else x
 
-    def _predict(self, term: Term, columns: Columns) -> FitPrediction:
+    def _predict(self, term: Term, columns: Columns, draws: Mapping[str, Array]) -> FitPrediction:
         """The band for new observations comes from one simulated observation for each draw."""
         model, sampler, level = self._model, self._sampler, self._model.roles.settings.level
         assert term.density is not None
         is_simulated = term.density.distribution is not None and knows_scatter(model, columns)
         arguments = list(term.arguments.values()) if is_simulated else []
         inputs = self._parameters.engine.graph.read_values(model.inputs(columns))
-        found = sampler.target.compute(
-            list(dict.fromkeys([term.centre, *arguments])), sampler.positions, sampler.seed, inputs
-        )
+        values = {name: draws[name].reshape(-1, *draws[name].shape[2:]) for name in self._parameters.free}
+        found = sampler.target.compute(list(dict.fromkeys([term.centre, *arguments])), values, sampler.seed, inputs)
         centres = found[term.centre]
         lower, upper = _central_interval(centres, level)
         band = FitPrediction(

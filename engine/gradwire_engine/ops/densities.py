@@ -34,8 +34,7 @@ def _is_not_a_count(k: Tensor) -> Tensor:
 def normal_logpdf(x: Operand, loc: Operand, scale: Operand) -> Tensor:
     """The normal distribution with mean `loc` and standard deviation `scale`."""
     x, loc, scale = promote_float(x, loc, scale)
-    z = (x - loc) / scale
-    return nan_unless(scale > 0, -0.5 * z * z - (log(scale) + LOG_SQRT_2PI))
+    return nan_unless(scale > 0, densities.minus_half_square((x - loc) / scale) - (log(scale) + LOG_SQRT_2PI))
 
 
 @op()

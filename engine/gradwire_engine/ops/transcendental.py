@@ -147,10 +147,7 @@ def hypot(a: Operand, b: Operand) -> Tensor:
 @op()
 def logaddexp(a: Operand, b: Operand) -> Tensor:
     """`log(exp(a) + exp(b))`, without overflow."""
-    a, b = promote_float(a, b)
-    high, low = elementwise.where(a < b, b, a), elementwise.where(a < b, a, b)
-    is_same_infinity = (a == b) & (a - b != 0)
-    return elementwise.where(is_same_infinity, elementwise.maximum(a, b), high + elementwise.softplus(low - high))
+    return elementwise.logaddexp(*promote_float(a, b))
 
 
 @op()

@@ -72,6 +72,7 @@ def _log_beta_density(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     return e.where((a < 2) | (b < 2), direct, _log_binomial(a - 1, b - 1, x) + e.log(a + b - 1))
 
 
+minus_half_square = e.Composite("minus_half_square", lambda z: -0.5 * z * z, lambda z, y: -z)
 log_poisson = e.Composite(
     "log_poisson",
     lambda k, rate: 0 - log_factorial_rest(k) - _deviance(k, rate, k - rate),

@@ -114,6 +114,11 @@ def tanh(x: Tensor) -> Tensor:
     return _tanh(_tanh_growth(x), x)
 
 
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    """The value and both partials follow from the sigmoid's tail at the difference, so one exponential serves all."""
+    return _logaddexp(a, b, _sigmoid_tail(safe_subtract(a, b)))
+
+
 def _apply_factor(g: Tensor, factor: Factor) -> Tensor:
     if isinstance(factor, DivideBy):
         # If many elements share a divisor, one reciprocal is quicker than a division for each.
@@ -243,6 +248,13 @@ surrogate = Composite("surrogate", identity, None, lambda a, b, y: 1, reads=1)
 # This is `a - b`, except that it is 0 if both are the same infinity.
 safe_subtract = Composite(
     "safe_subtract", lambda a, b: where(a == b, literal(0, a.dtype), a - b), lambda a, b, y: 1, lambda a, b, y: -1
+)
+_logaddexp = Composite(
+    "logaddexp",
+    lambda a, b, u: maximum(a, b) - log1p(-absolute(u)),
+    lambda a, b, u, y: _sigmoid(u, safe_subtract(a, b)),
+    lambda a, b, u, y: _sigmoid(-u, safe_subtract(b, a)),
+    None,
 )
 
 equal = Elementwise("equal", boolean=True)

@@ -10,7 +10,6 @@ import numpy as np
 
 from gradwire_engine.core.cancellation import Cancelled
 from gradwire_engine.core.context import ignore_cancellation, safepoint
-from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import LimitError, format_bytes
 from gradwire_engine.core.memory import MemoryReservation, allocate, check_bytes
 from gradwire_engine.model.model import Model
@@ -36,10 +35,10 @@ class Sampler(Solver):
         self.target = target = Target(model, feed, settings.log_density, variables)
         self.label: Callable[[str, tuple[int, ...]], str] = label_element
         """Names an element in warnings."""
-        self._names = list(dict.fromkeys([*variables.names, *settings.outputs]))
+        self._outputs = [name for name in dict.fromkeys(settings.outputs) if name not in variables.names]
         density, chains, count = Density(target), settings.chains, settings.draws
 
-        size = chains * count * (target.bytes_per_draw(self._names) + 8 * len(STATISTICS))
+        size = chains * count * (target.bytes_per_draw(self._outputs) + 8 * len(STATISTICS))
         if size > _MAX_DRAW_BYTES:
             raise LimitError(f"the draws need {format_bytes(size)}, and the limit is {format_bytes(_MAX_DRAW_BYTES)}")
         check_bytes(size, "keeping the draws")
@@ -90,14 +89,10 @@ class Sampler(Solver):
             "statistics": [x[:count] for x, count in zip(self._statistics, counts, strict=True)],
         }
 
-    @property
-    def positions(self) -> Array:
-        """The draws of all chains of a finished run, as rows of unbounded coordinates."""
-        return self._positions.reshape(-1, self.target.size)
-
     def _advance_on_threads(self, chains: Sequence[Chain]) -> Iterator[Stretch]:
         pool, context, common = self._backend.pool, contextvars.copy_context(), (self._settings, _LOCAL_ROUND_SECONDS)
-        with ThreadPoolExecutor(pool.size if pool else 1, "gradwire-chain") as threads:
+        # With more threads than cores, the chains share the cores evenly, and none is left to run alone at the end.
+        with ThreadPoolExecutor(2 * pool.size if pool else 1, "gradwire-chain") as threads:
             yield from threads.map(lambda chain: context.copy().run(advance, self.target, common, chain), chains)
 
     def _kept(self, chain: Chain) -> int:
@@ -111,7 +106,8 @@ class Sampler(Solver):
     def _report(self, count: int) -> Outcome[SampleResult]:
         """Summarise the first `count` draws of each chain."""
         settings, chains = self._settings, self._settings.chains
-        values = self.target.compute(self._names, self._positions[:, :count].reshape(chains * count, -1), self.seed)
+        values = self.target.parameters_at(self._positions[:, :count].reshape(chains * count, -1))
+        values |= self.target.compute(self._outputs, values, self.seed)
         draws = {name: x.reshape(chains, count, *x.shape[1:]) for name, x in values.items()}
         statistics = {
             name: self._statistics[:, :count, k].astype(_STATISTIC_TYPES.get(name, float))

@@ -16,28 +16,27 @@ from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.compiler.program import Execution, Program
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, attach_node
-from gradwire_engine.core.memory import allocate, zeros
+from gradwire_engine.core.errors import GraphError, NonFiniteError, attach_node
+from gradwire_engine.core.memory import copy_array, zeros
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.execution import get_program
 from gradwire_engine.model.feed import RANDOM_KEY, Feed, Slot
 from gradwire_engine.model.model import Model
-from gradwire_engine.model.queries import backward, check_differentiable, check_scalar
+from gradwire_engine.model.queries import ForwardQuery, backward, check_differentiable, check_scalar
 from gradwire_engine.model.tracing import Query, Results, Trace, value_key
 from gradwire_engine.primitives import elementwise as e
 from gradwire_engine.primitives.base import literal
 from gradwire_engine.primitives.function import close
 from gradwire_engine.primitives.reduction import unbroadcast
 from gradwire_engine.solvers.search.variables import Variables
-from gradwire_engine.transforms.jacobians import count_elements, flatten_all, unflatten
+from gradwire_engine.transforms.jacobians import count_elements, unflatten
 from gradwire_engine.transforms.reverse import add_terms, gradients
 
 _Support: TypeAlias = Literal["real", "above", "below", "between", "fixed"]
 
 _POSITION = Slot("call", "position")
 _VALUE, _GRADIENT = ResultKey("log density"), ResultKey("gradient")
-_MAX_BLOCK_BYTES = 8 << 20
 
 
 def _classify(low: Array, high: Array) -> dict[_Support, Array]:
@@ -69,34 +68,26 @@ def _constrain(support: _Support, z: Tensor, low: Tensor, high: Tensor) -> tuple
 
 
 @dataclass(frozen=True)
-class _AtPosition(Query[Results]):
-    """Computes some nodes, with the parameters taken from a position."""
+class _DensityQuery(Query[Results]):
+    """The log density at a position, and its gradient."""
 
-    nodes: tuple[str, ...]
+    log_density: str
     wrt: tuple[str, ...]
     supports: tuple[tuple[_Support, ...], ...]
 
     def computed(self) -> tuple[str, ...]:
-        return self.nodes
+        return (self.log_density,)
 
     def variables(self) -> tuple[str, ...]:
         return self.wrt
 
+    def validate(self, graph: Graph) -> None:
+        check_scalar(graph, self.log_density, "a log density")
+        check_differentiable(graph, self.log_density, self.wrt)
+
     def plan(self, trace: Trace) -> Plan:
-        parameters, position = self._arguments(trace)
-        return Plan(
-            dict(zip(map(value_key, self.nodes), self._substitute(trace, parameters, position)[0], strict=True)),
-            varying=_POSITION,
-        )
-
-    def _arguments(self, trace: Trace) -> tuple[list[Tensor], Tensor]:
         parameters = [trace[name] for name in self.wrt]
-        return parameters, trace.placeholder(_POSITION, (sum(map(count_elements, parameters)),), "float64")
-
-    def _substitute(
-        self, trace: Trace, parameters: Sequence[Tensor], position: Tensor
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the nodes' values, and the terms of the logarithm of the transform's Jacobian."""
+        position = trace.placeholder(_POSITION, (sum(map(count_elements, parameters)),), "float64")
         values, terms = [], []
         for name, x, z, supports in zip(
             self.wrt, parameters, unflatten(position, parameters), self.supports, strict=True
@@ -110,24 +101,10 @@ class _AtPosition(Query[Results]):
                 value, term = e.where(mask, other, value), e.where(mask, other_term, zero if term is None else term)
             values.append(e.cast(value, x.dtype))
             terms += [] if term is None else [unbroadcast(term, ())]
-        function, captured = close(parameters, [trace[name] for name in self.nodes])
-        return function(*values, *captured), terms
-
-
-@dataclass(frozen=True)
-class _DensityQuery(_AtPosition):
-    def validate(self, graph: Graph) -> None:
-        check_scalar(graph, self.nodes[0], "a log density")
-        check_differentiable(graph, self.nodes[0], self.wrt)
-
-    def plan(self, trace: Trace) -> Plan:
-        parameters, position = self._arguments(trace)
-        (density,), terms = self._substitute(trace, parameters, position)
-        total = add_terms([e.cast(unbroadcast(density, ()), "float64"), *terms])
-        return Plan(
-            {_VALUE: total[None], _GRADIENT: flatten_all(gradients(total, literal(1, "float64"), [position]))},
-            varying=_POSITION,
-        )
+        function, captured = close(parameters, [trace[self.log_density]])
+        total = add_terms([e.cast(unbroadcast(function(*values, *captured)[0], ()), "float64"), *terms])
+        (gradient,) = gradients(total, literal(1, "float64"), [position])
+        return Plan({_VALUE: total[None], _GRADIENT: gradient}, varying=_POSITION)
 
 
 @dataclass(frozen=True)
@@ -153,64 +130,78 @@ class Target:
         position = np.select(list(masks.values()), [formulas[support] for support in masks])
         return np.asarray(np.nan_to_num(position, nan=math.nan, posinf=2, neginf=-2))
 
+    def parameters_at(self, positions: Array) -> dict[str, Array]:
+        """Undo `start` for each row of a matrix."""
+        low, high = self.variables.all_bounds
+        masks, x = _classify(low, high), positions.copy()
+        with np.errstate(all="ignore"):
+            for support, mask in masks.items():
+                z, first, last = positions[:, mask], low[mask], high[mask]
+                if support == "between":
+                    x[:, mask] = np.minimum(first + (last - first) / (1 + np.exp(-z)), last)
+                elif support != "real":
+                    x[:, mask] = (
+                        last - np.exp(z) if support == "below" else first + np.exp(z) if support == "above" else first
+                    )
+        shapes, graph = self.variables.shapes, self.model.graph
+        return {
+            name: read_array(x[:, part].reshape(len(x), *shapes[name]), graph[name].dtype)
+            for name, part in self.variables.slices.items()
+        }
+
     def check_start(self, density: "Density") -> None:
         """If the density or its gradient is not finite at the start, raise an error that names the node at fault."""
         if math.isinf(density.at(self.start(), may_fail=True)):
-            values = {name: x[0] for name, x in self.compute(self.variables.names, self.start()[None], 0).items()}
-            feed = self.feed._replace(
-                inputs={**self.feed.inputs, **self.model.graph.read_values(values)}, check_finite=True
+            backward(
+                self.model, self.log_density, self.variables.names, self._feed_at_start({})._replace(check_finite=True)
             )
-            backward(self.model, self.log_density, self.variables.names, feed)
-            raise attach_node(
-                self.log_density, GraphError("it is not finite where the chains start", code="non_finite")
-            )
+            raise attach_node(self.log_density, NonFiniteError("it is not finite where the chains start"))
 
-    def prepare(
-        self, query_type: type[_AtPosition], nodes: Sequence[str], feed: Feed
-    ) -> tuple[Program, dict[Slot, Array]]:
-        """Return a query's program, and its inputs apart from the position."""
-        extras: dict[Slot, Array] = {}
-        supports = []
-        for name, part in self.variables.slices.items():
-            low, high = self.variables.all_bounds[:, part].reshape(2, *self.variables.shapes[name])
-            masks = _classify(np.asarray(low), np.asarray(high))
-            supports.append(tuple(masks) or ("real",))
-            extras |= {Slot("call", name, support): read_array(mask, "bool") for support, mask in masks.items()}
-            extras |= {Slot("call", name, end): read_array(x, "float64") for end, x in (("low", low), ("high", high))}
-        feed = feed._replace(check_finite=False)
-        program = get_program(self.model, query_type(tuple(nodes), self.variables.names, tuple(supports)), feed, extras)
-        return program, self.model.program_inputs(program, feed, extras)
-
-    def bytes_per_draw(self, nodes: Sequence[str]) -> int:
-        return sum(result.size for result in self.prepare(_AtPosition, nodes, self.feed)[0].results.values())
+    def bytes_per_draw(self, outputs: Sequence[str]) -> int:
+        results = self._outputs_program(outputs, {}).results.values() if outputs else ()
+        return 8 * self.size + sum(result.size for result in results)
 
     def compute(
-        self, nodes: Sequence[str], positions: Array, seed: int, inputs: Mapping[str, Array] = {}
+        self, nodes: Sequence[str], parameters: Mapping[str, Array], seed: int, inputs: Mapping[str, Array] = {}
     ) -> dict[str, Array]:
-        """Return the nodes' values at each row of positions. Random nodes are drawn afresh for each."""
-        program, arrays = self.prepare(_AtPosition, nodes, self.feed._replace(inputs={**self.feed.inputs, **inputs}))
-        results = {key: allocate((len(positions), *x.shape), x.dtype) for key, x in program.results.items()}
-        block = max(1, _MAX_BLOCK_BYTES // (8 * self.size + sum(x.size for x in program.results.values())))
-        for first in range(0, len(positions), block):
-            rows = np.arange(first, min(first + block, len(positions)))
-            keys = np.column_stack([np.full(len(rows), seed), rows])
-            run = Execution(
-                program,
-                len(rows),
-                {_POSITION: read_array(positions[rows], "float64"), RANDOM_KEY: read_array(keys, "int64")},
-            )
-            if error := run.advance(arrays, self.model.backend.pool):
-                raise error
-            for key, result in results.items():
-                result[rows] = run.results[key]
-        return {name: results[value_key(name)] for name in nodes}
+        """Return the nodes' values at each of the parameters' draws. Random nodes are drawn afresh for each."""
+        if not nodes:
+            return {}
+        program, count = self._outputs_program(nodes, inputs), len(parameters[self.variables.names[0]])
+        streams = {Slot("given", name): x for name, x in parameters.items()}
+        streams[RANDOM_KEY] = read_array(np.column_stack([np.full(count, seed), np.arange(count)]), "int64")
+        run = Execution(program, count, streams)
+        if error := run.advance(
+            self.model.program_inputs(program, self._feed_at_start(inputs), {}), self.model.backend.pool
+        ):
+            raise error
+        return {name: run.results[value_key(name)] for name in nodes}
+
+    def _outputs_program(self, nodes: Sequence[str], inputs: Mapping[str, Array]) -> Program:
+        return get_program(self.model, ForwardQuery(tuple(nodes)), self._feed_at_start(inputs))
+
+    def _feed_at_start(self, inputs: Mapping[str, Array]) -> Feed:
+        values = {name: copy_array(x[0, ...]) for name, x in self.parameters_at(self.start()[None]).items()}
+        return self.feed._replace(inputs={**self.feed.inputs, **inputs, **values}, check_finite=False)
 
 
 class Density:
     """The target's program, bound to arrays of its own for one thread."""
 
     def __init__(self, target: Target) -> None:
-        program, arrays = target.prepare(_DensityQuery, [target.log_density], target.feed)
+        variables, feed = target.variables, target.feed._replace(check_finite=False)
+        extras: dict[Slot, Array] = {}
+        supports = []
+        for name, part in variables.slices.items():
+            low, high = (end[part].reshape(variables.shapes[name]) for end in variables.all_bounds)
+            masks = _classify(low, high)
+            supports.append(tuple(masks) or ("real",))
+            extras |= {Slot("call", name, support): read_array(mask, "bool") for support, mask in masks.items()}
+            extras |= {Slot("call", name, end): read_array(x, "float64") for end, x in (("low", low), ("high", high))}
+        program = get_program(
+            target.model, _DensityQuery(target.log_density, variables.names, tuple(supports)), feed, extras
+        )
+        arrays = target.model.program_inputs(program, feed, extras)
         self.point = zeros([target.size], "float64")
         self._program, self._arrays = program, arrays | {_POSITION: self.point}
         self._execution = Execution(program)

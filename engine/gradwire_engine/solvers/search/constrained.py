@@ -102,7 +102,9 @@ class ConstrainedMinimizer(Search[MinimizeResult]):
         own_scales = self._scales
         for _ in range(_MAX_RUNS if method == self._method else 1):
             earlier, earlier_scale, scales = at, own_scales.loss, self._scales
-            end = MethodRun(self._lagrangian, scales, self._observe).run(method, at, self.tolerance, is_warm=is_warm)
+            end = MethodRun(self._lagrangian, at.point, scales, self._observe).run(
+                method, self.tolerance, is_warm=is_warm
+            )
             if end is None:
                 break
             at, own_scales = end.at, self._scales_at(end.at)
@@ -128,7 +130,9 @@ class ConstrainedMinimizer(Search[MinimizeResult]):
     def _scales_at(self, at: Evaluation) -> Scales:
         """A constraint's slopes may all vanish at a solution, so its scale may fall only so far."""
         magnitudes = np.minimum(abs(at.point), self.high - self.low)
-        variables, loss, constraints = estimate_scales(self._lagrangian, at, np.maximum(self._typical, magnitudes))
+        variables, loss, constraints = estimate_scales(
+            self._lagrangian, at, np.maximum(self._typical, magnitudes), abs(at.loss - self._start.loss)
+        )
         # A variable that starts at 0 may have far too large a scale, which must not make the loss's too large.
         loss = np.clip(max(abs(at.loss), abs(at.loss - self._start.loss)), self.eps**0.4 * loss, loss)
         return Scales(

@@ -20,6 +20,7 @@ MAX_VIOLATION = 1e-7
 _MAX_ITERATIONS = {"Ipopt": 3000, "SLSQP": 500, "trust-constr": 3000}
 _MAX_UNCHECKED_SIZE, _MAX_FACTOR_WORK = 3000, 2e11
 _NUDGE = 1e-4
+_MAX_CURVATURE = 1e4
 _QUICK_LINEAR_ALGEBRA: dict[str, int | float] = {
     "mumps_pivot_order": 0,  # approximate minimum degree
     "mumps_permuting_scaling": 0,
@@ -45,11 +46,20 @@ class Iterate(NamedTuple):
     has_diverged: bool = False
 
 
-def estimate_scales(lagrangian: Lagrangian, at: Evaluation, variables: Array) -> Scales:
-    """A function's scale is its steepest slope. The loss's curvature counts too, since its slopes may all vanish."""
+def estimate_scales(lagrangian: Lagrangian, at: Evaluation, magnitudes: Array, decrease: float = 0) -> Scales:
+    """A function's scale is its steepest slope. The loss's curvature counts too, since its slopes may all vanish.
+
+    `decrease` is how far the loss has fallen so far.
+    """
     hessian = lagrangian.hessian(at.point, 1, np.zeros_like(at.constraints))
-    curvature = 0 if hessian is None else (abs(hessian.diagonal()) * variables**2).max()
-    loss = max((abs(at.gradient) * variables).max(), curvature) or abs(at.loss) or 1
+    curvatures = np.zeros_like(magnitudes) if hessian is None else abs(hessian.diagonal())
+    variables, is_curved = magnitudes.copy(), curvatures > 0
+    # A magnitude is a mere offset if a move by so much would change the loss by far more than it has to give.
+    if change := (at.gradient[is_curved] ** 2 / curvatures[is_curved]).max(initial=max(abs(at.loss), decrease)):
+        variables[is_curved] = np.minimum(
+            magnitudes[is_curved], np.sqrt(_MAX_CURVATURE * change / curvatures[is_curved])
+        )
+    loss = np.maximum(abs(at.gradient) * variables, curvatures * variables**2).max() or abs(at.loss) or 1
     slopes = np.zeros_like(at.constraints)
     np.maximum.at(slopes, _rows(at.jacobian), abs(at.jacobian.data) * variables[at.jacobian.indices])
     constraints = np.maximum(slopes, lagrangian.excess(at) / 100)
@@ -73,17 +83,20 @@ def check_factorable(lagrangian: Lagrangian) -> None:
 class MethodRun:
     """The scaled problem of one run. `observe` is called with every point at which all is finite."""
 
-    def __init__(self, lagrangian: Lagrangian, scales: Scales, observe: Callable[[Evaluation], None]) -> None:
+    def __init__(
+        self, lagrangian: Lagrangian, start: Array, scales: Scales, observe: Callable[[Evaluation], None]
+    ) -> None:
         self._lagrangian, self._search, self._scales, self._observe = lagrangian, lagrangian.search, scales, observe
-        self._bounds = self._search.low / scales.variables, self._search.high / scales.variables
+        self._start = start
+        self._bounds = (self._search.low - start) / scales.variables, (self._search.high - start) / scales.variables
         self._ranges = lagrangian.low / scales.constraints, lagrangian.high / scales.constraints
         jacobian = lagrangian.jacobian_pattern
         self._jacobian_factors = scales.variables[jacobian.indices] / scales.constraints[_rows(jacobian)]
         self._latest: Evaluation | None = None
 
-    def run(self, method: str, start: Evaluation, tolerance: float, *, is_warm: bool) -> Iterate | None:
+    def run(self, method: str, tolerance: float, *, is_warm: bool) -> Iterate | None:
         """Return where the method stopped, or None if that point is not finite."""
-        z = start.point / self._scales.variables
+        z = np.zeros_like(self._start)
         if not is_warm:  # A symmetric start would hold the method on the way to a saddle.
             nudged = (z + _NUDGE * np.random.default_rng(SEED).standard_normal(len(z))).clip(*self._bounds)
             z = nudged if self._evaluate(nudged) else z
@@ -96,7 +109,7 @@ class MethodRun:
         return Iterate(self._latest, multipliers, solution.has_diverged)
 
     def _unscale(self, z: Array) -> Array:
-        return np.asarray((z * self._scales.variables).clip(self._search.low, self._search.high))
+        return np.asarray((self._start + z * self._scales.variables).clip(self._search.low, self._search.high))
 
     def _evaluate(self, z: Array) -> ipopt.Values | None:
         point, (variables, loss, constraints) = self._unscale(z), self._scales

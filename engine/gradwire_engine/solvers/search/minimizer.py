@@ -117,7 +117,7 @@ class Minimizer(Search[MinimizeResult]):
             check_factorable(lagrangian)
             if start := lagrangian.evaluate(self.best_point):
                 scales = estimate_scales(lagrangian, start, variable_scales(self.variables.start, self.low, self.high))
-                MethodRun(lagrangian, scales, observe).run("Ipopt", start, self.eps, is_warm=True)
+                MethodRun(lagrangian, start.point, scales, observe).run("Ipopt", self.eps, is_warm=True)
 
     def solve_roughly(self) -> None:
         """A scaling from a random start soon goes stale, so the method runs in short stretches, each scaled afresh."""

@@ -98,4 +98,5 @@ def _reweight(residuals: Tensor, penalty: Penalty, scale: float) -> tuple[Tensor
         rss = sum(r**2)
         return r, literal(1, "float64"), rss, rss
     root_weights = robust.weight(r / scale) ** 0.5
-    return r * root_weights, root_weights, scale**2 * sum(robust.loss(r / scale)), sum(minimum(r**2, scale**2))
+    weighted = r * root_weights
+    return weighted, root_weights, scale**2 * sum(robust.loss(r / scale)), sum(minimum(weighted**2, scale**2))

@@ -23,7 +23,8 @@ test-peers: .venv/dev .venv/peers
 # The tests that need PostgreSQL, nginx, Ray and docker compose. The first two runs repeat ordinary tests, on PostgreSQL
 # and on a cluster.
 test-cluster: .venv/dev .venv/cluster
-	$(BIN)/pytest --postgres tests/server/test_store.py tests/server/test_retries.py tests/server/test_resuming.py tests/endurance/test_kills.py
+	$(BIN)/pytest --postgres tests/server/test_store.py tests/server/test_retries.py tests/server/test_resuming.py tests/server/test_draws.py \
+		tests/endurance/test_kills.py
 	$(BIN)/pytest --cluster tests/server/test_sessions.py tests/server/test_jobs.py tests/server/test_wire.py tests/server/test_channel.py \
 		tests/server/test_retries.py tests/server/test_checkpoints.py tests/client
 	$(BIN)/pytest tests/cluster
@@ -54,7 +55,7 @@ lint: .venv/dev
 reference: .venv/base
 	$(BIN)/python docs/reference.py > docs/ops.md
 
-benchmark: .venv/peers .venv/benchmarks
+benchmark: .venv/peers .venv/benchmarks .venv/nutpie/ready
 	$(BIN)/python benchmarks/run.py $(OPTIONS)
 
 .venv/base: pyproject.toml
@@ -65,6 +66,11 @@ benchmark: .venv/peers .venv/benchmarks
 
 .venv/dev .venv/peers .venv/cluster .venv/benchmarks: .venv/%: .venv/base
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv/nutpie/ready:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet nutpie pymc
 	touch $@
 
 .venv/oldest/ready: pyproject.toml

@@ -10,6 +10,8 @@ SCRIPTS = (
     "derivatives",
     "control_flow",
     "odes",
+    "sparse",
+    "sampling",
     "round_trips",
     "callers",
     "durability",

@@ -90,3 +90,14 @@ def test_sessions_are_saved_loaded_listed_and_deleted(gradwire, client):
     assert {"original", "copy"} <= {line.split()[0] for line in gradwire("sessions").splitlines()}
     gradwire("delete", "original", "copy")
     assert not {"original", "copy"} & {summary["id"] for summary in gradwire("sessions", "--json")["sessions"]}
+
+
+def test_sample_saves_its_draws_and_plots_them(gradwire, tmp_path):
+    model = ["sample", "data.csv", "y ~ a[arm] * exp(-b * x)", "--seed", "1", "--mass", "dense"]
+    report = gradwire(*model, "--save", "draws.csv", "--plot", "draws.svg", "--json")
+    draws = np.genfromtxt(tmp_path / "draws.csv", delimiter=",", names=True, deletechars="")
+    assert draws.dtype.names == (".chain", ".iteration", "a[A]", "a[B]", "b", "residual_sd", "lp__", "divergent__")
+    assert (len(draws), draws["b"].mean()) == (4000, pytest.approx(report["summary"]["b"]["mean"]))
+    assert ElementTree.parse(tmp_path / "draws.svg").getroot().tag.endswith("svg")
+    assert "take more draws" in gradwire(*model, "--draws", "20", "--save", "draws.npz", status=1)
+    assert np.load(tmp_path / "draws.npz")["a"].shape == (4, 20, 2)

@@ -265,6 +265,15 @@ def test_a_wait_for_a_job_outlasts_its_move(cluster, api):
     session("DELETE")
 
 
+def test_chains_run_on_the_workers_and_give_the_draws_of_one_server(cluster, client):
+    nodes = [*fixed_point_loop(20_000, "a"), *formulas(lp="-a^2 - sum(loop.h^2)")]
+    options = {"seed": 1, "warmup": 200, "draws": 500}
+    job = client.session(nodes).start_job("sample", log_density="lp", **options)
+    eventually(lambda: len(busy_workers(cluster)) >= 2, "two workers to run chains")
+    with gw.connect() as alone:
+        np.testing.assert_array_equal(job.result().draws["a"], alone.session(nodes).sample("lp", **options).draws["a"])
+
+
 def test_each_start_of_a_fit_has_its_own_outcome(client):
     x = np.linspace(0, 6, 40)
     fit = client.fit("y ~ sin(w * x)", {"x": x, "y": np.sin(3 * x)}, {"w": 1}, starts={"w": [1, 2.9, 5, 7]})

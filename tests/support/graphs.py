@@ -1,5 +1,7 @@
 """Shorthand for declaring nodes and evaluating them with the engine alone, and some shared graphs."""
 
+from contextlib import nullcontext
+
 import numpy as np
 
 from gradwire_engine.graph.graph import Graph
@@ -7,6 +9,7 @@ from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend, Model
 from gradwire_engine.model.queries import backward, forward
 from gradwire_engine.runtime.thread_pool import ThreadPool
+from gradwire_engine.solvers.kinds import create_solver
 
 POOL = ThreadPool(3)
 
@@ -43,6 +46,14 @@ def value(expr, dtype="float64", **values):
 
 def gradient(expr, x, dtype="float64"):
     return backward(build_model(expr, {"x": x}, dtype), "y", ["x"], Feed(), cotangent=1).gradients["x"]
+
+
+def run_job(request, start, data=None, nodes=(), **exprs):
+    """Run a job on these parameters, inputs and formulas, and return its outcome."""
+    declared = [node(name, "parameter", value=x) for name, x in start.items()]
+    declared += [node(name, "input", value=x, dtype=x.dtype.name) for name, x in (data or {}).items()]
+    model = Model(Graph([*declared, *nodes, *formulas(**exprs)]), backend=Backend(POOL))
+    return create_solver(model, request).run(nullcontext, lambda: None)
 
 
 def assert_close(actual, expected, tolerance=1e-12):

@@ -73,16 +73,14 @@ class Objective:
     ) -> "NonlinearConstraint":
         """Return the constraint that each element of a node lies between two ends, with its exact derivatives.
 
-        Its Jacobian is sparse, unless `sparse` is false. A session that is asked for the constraint's Hessian, as
-        "trust-constr" does, gains two nodes: an input for the multipliers, and their weighted sum.
+        It has a sparse Jacobian and Hessian, which suit "trust-constr". When the Hessian is first used, the session
+        gains an input for the multipliers, and their weighted sum. With `sparse=False`, which suits "SLSQP", it has
+        only a dense Jacobian.
         """
         from scipy.optimize import NonlinearConstraint
 
-        session, wrt, name = (
-            self._session,
-            list(self._shapes),
-            NodeFunction(self._session, node, list(self._shapes)).output,
-        )
+        session, wrt = self._session, list(self._shapes)
+        name = NodeFunction(session, node, wrt).output
 
         def values(x: ArrayLike) -> Array:
             return session.forward(name, **self._call_options(x))[name].astype(float).ravel()
@@ -103,7 +101,7 @@ class Objective:
         ends = (
             np.broadcast_to(far if end is None else end, shape).ravel() for end, far in ((low, -np.inf), (high, np.inf))
         )
-        return NonlinearConstraint(values, *ends, jac=jacobian, hess=hessian)  # type: ignore[misc, arg-type]
+        return NonlinearConstraint(values, *ends, jac=jacobian, hess=hessian if sparse else None)  # type: ignore[misc, arg-type]
 
     def split(self, x: ArrayLike) -> dict[str, Array]:
         """Cut a flat vector into one array for each node, in the form that `session.assign` accepts."""

@@ -167,10 +167,9 @@ class ConstrainedMinimizer(Search[MinimizeResult]):
         room = np.where(slopes > 0, at.point - self.low, self.high - at.point)
         gaps = np.where(multipliers > 0, self._lagrangian.high - at.constraints, at.constraints - self._lagrangian.low)
         gains = abs(slopes) * np.minimum(room, self._scales.variables)
-        return bool(
-            (gains <= allowed).all()
-            and (abs(multipliers) * np.minimum(gaps, self._scales.constraints) <= allowed).all()
-        )
+        # A gap costs the loss in the first order, and a slope only in the second, so the gap's limit is the stricter.
+        costs = abs(multipliers) * np.minimum(gaps, self._scales.constraints)
+        return bool((gains <= allowed).all() and (costs <= self.tolerance**0.75 * loss_scale).all())
 
     def report(self, termination: Termination, write_lock: WriteLockFactory, *, may_run_model: bool) -> MinimizeResult:
         at, multipliers, _ = self._best

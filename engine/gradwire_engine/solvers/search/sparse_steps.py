@@ -119,14 +119,15 @@ class SparseLinearization(Linearization):
         weights, is_free = (norm_weights / self._norms) ** 2, self._is_free(self.point, self.residuals)
         upper = float(np.linalg.norm(self.residuals @ self._scaled * is_free)) / radius  # This damping is enough.
         damping, solution = 0.0, self._undamped
-        for _ in range(_MAX_DAMPING_TRIALS):
+        for trial in range(_MAX_DAMPING_TRIALS + 1):
             length = math.sqrt(weights @ solution.step**2)
-            if damping and length <= 1.5 * radius:
+            if trial == _MAX_DAMPING_TRIALS or not length or (damping and length <= 1.5 * radius):
                 break
-            curvature = float((weights * solution.step) @ solution.precondition(weights * solution.step))
-            damping = min(upper, max(4 * damping, damping + (length / radius - 1) * length**2 / curvature, 1e-14))
+            direction = weights * solution.step / length
+            curvature = float(direction @ solution.precondition(direction))
+            damping = min(upper, max(4 * damping, damping + (length / radius - 1) / curvature, 1e-14))
             solution = self._solve_damped(self.residuals, is_free, damping * weights)
-        shortened = solution.step * min(1, 1.5 * radius / math.sqrt(weights @ solution.step**2))
+        shortened = solution.step * (1.5 * radius / max(length, 1.5 * radius))
         return self._step_within_bounds(solution._replace(step=shortened), damping * weights)
 
     def check(self, start: Linearization, tolerance: float) -> Finding:

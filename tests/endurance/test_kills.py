@@ -15,7 +15,7 @@ import numpy as np
 
 import gradwire as gw
 from support.graphs import COUNTER, formulas, node
-from support.server import ServerProcess, eventually
+from support.server import ApiClient, ServerProcess, eventually
 
 NOISY = [
     node("w", "parameter", value=np.linspace(-1, 1, 50)),
@@ -97,3 +97,26 @@ def test_sigterm_saves_the_last_step_of_a_job_and_answers_a_caller_who_waits_for
         server.start()
         assert client.attach("s").describe().steps >= reply["progress"]["steps"] > 0
         assert job.cancel().status == "cancelled"
+
+
+def test_a_sampler_that_is_killed_gives_the_draws_of_one_that_was_not(tmp_path):
+    slow = [
+        node("x", "parameter", value=0),
+        node("slow", "scan", carry={"h": "x"}, length=4000, body=formulas(g="h + sin(h) / 1e6"), next={"h": "g"}),
+        *formulas(lp="-slow.h^2"),
+    ]
+    request = {"kind": "sample", "log_density": "lp", "seed": 3, "chains": 2, "warmup": 100}
+    with ServerProcess(tmp_path) as server, httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:
+        session = ApiClient(http).session(slow)
+        job = f"/jobs/{session('POST', '/jobs', **request, draws=10**6)['id']}"
+        assert session.expect_error(409, "GET", f"{job}/draws")["code"] == "job_running"
+        session("GET", f"{job}?wait=4")  # It saves after three seconds.
+        server.kill()
+        server.start()
+        resumed_at = session("GET", job)["progress"]["steps"]
+        assert resumed_at > 200
+        eventually(lambda: session("GET", job)["progress"]["steps"] > resumed_at + 100, "the job to go on")
+        cancelled = session("DELETE", job)["result"]
+        assert "cancelled after" in cancelled["warnings"][-1]
+        whole = session("POST", "/jobs?wait=60", **request, draws=cancelled["draws_per_chain"])
+        assert session("GET", f"{job}/draws") == session("GET", f"/jobs/{whole['id']}/draws")

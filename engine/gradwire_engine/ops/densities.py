@@ -165,11 +165,13 @@ def multivariate_normal_logpdf(x: Operand, mean: Operand, covariance: Operand) -
         if sizes_differ(deviation.shape[-1], factor.shape[-1]):
             size, got = deviation.shape[-1], format_shape(covariance.shape)
             raise shape_error(f"the covariance must be {size} by {size}, got shape {got}")
-        # The factor is inverted once, so that many points cost one matrix product.
-        is_diagonal = diagonal_offsets(factor) == 0
-        whitening = Solve(lower=True)(factor, broadcast(cast(is_diagonal, factor.dtype), factor.shape))
-        is_infinite = abs(deviation) == math.inf
-        z = (where(is_infinite, 0, deviation)[..., None, :] @ whitening.mT)[..., 0, :]
+        is_diagonal, is_infinite = diagonal_offsets(factor) == 0, abs(deviation) == math.inf
+        deviation = where(is_infinite, 0, deviation)
+        if deviation.shape[:-1] == factor.shape[:-2]:
+            z = Solve(lower=True)(factor, deviation[..., None])[..., 0]
+        else:  # The factor is inverted once, so that many points cost one matrix product.
+            whitening = Solve(lower=True)(factor, broadcast(cast(is_diagonal, factor.dtype), factor.shape))
+            z = (deviation[..., None, :] @ whitening.mT)[..., 0, :]
         log_diagonal = log(sum(where(is_diagonal, factor, 0), axis=-1))
         terms = where(is_infinite, -math.inf, -0.5 * z * z)
         return sum(terms, axis=-1) - sum(log_diagonal + LOG_SQRT_2PI, axis=-1)

@@ -55,20 +55,21 @@ def gather(args: GatherArgs, bases: Pointer, chunk: int, scratch: int) -> int:
     per_batch, row_bytes = args.indices_per_batch, args.row_bytes
     batch_stride, row_stride = args.batch_stride, args.row_stride
     first, end = chunk_range(chunk, args.chunks, args.batches * per_batch)
-    batch, left_in_batch = first // per_batch, per_batch - first % per_batch
-    for k in range(first, end):
-        row = table + batch * batch_stride + indices[k] * row_stride
+    for batch in range(first // per_batch, -(-end // per_batch)):
+        rows, span = (
+            table + batch * batch_stride,
+            range(max(first, batch * per_batch), min(end, (batch + 1) * per_batch)),
+        )
         if row_bytes == 4:
-            pointer(target, np.int32)[k] = pointer(row, np.int32)[0]
+            for k in span:
+                pointer(target, np.int32)[k] = pointer(rows + indices[k] * row_stride, np.int32)[0]
         elif row_bytes == 8:
-            pointer(target, np.int64)[k] = pointer(row, np.int64)[0]
+            for k in span:
+                pointer(target, np.int64)[k] = pointer(rows + indices[k] * row_stride, np.int64)[0]
         else:
-            prefetch(table + batch * batch_stride + indices[min(k + _PREFETCH_ROWS_AHEAD, end - 1)] * row_stride)
-            copy_row(target + k * row_bytes, row, row_bytes)
-        left_in_batch -= 1
-        if left_in_batch == 0:
-            batch += 1
-            left_in_batch = per_batch
+            for k in span:
+                prefetch(rows + indices[min(k + _PREFETCH_ROWS_AHEAD, end - 1)] * row_stride)
+                copy_row(target + k * row_bytes, rows + indices[k] * row_stride, row_bytes)
     return OK
 
 
@@ -90,6 +91,10 @@ def _add_rows(table: Pointer, values: Pointer, indices: Pointer, args: ScatterAd
     per_batch, columns, table_rows = args.indices_per_batch, args.columns, args.table_rows
     first, end = chunk_range(chunk, args.chunks, args.batches)
     for batch in range(first, end):
+        if columns == 1:  # Entering a vector loop costs several times as much as one addition.
+            for k in range(batch * per_batch, (batch + 1) * per_batch):
+                table[batch * table_rows + indices[k]] += values[k]
+            continue
         for k in range(batch * per_batch, (batch + 1) * per_batch):
             row = (batch * table_rows + indices[k]) * columns
             for column in range(columns):

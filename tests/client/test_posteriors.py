@@ -62,5 +62,14 @@ def test_a_hierarchy_starts_away_from_its_funnel(client, rng):
 def test_a_missed_mode_and_a_prior_on_a_formula_are_reported(client):
     data = {"x": X, "y": 4 * X + (-1) ** X / 9}
     assert "never reached a mode" in " ".join(client.sample("y ~ (a - 1)^2 * x + 0.01 * a", data, seed=1).warnings)
+    mirrored = client.sample("y ~ normal(abs(m), 1); m ~ normal(0.5, 1)", {"y": [1, 2, 3, 2, 4, 0]}, seed=1)
+    assert (mirrored.converged, "m = -1.64" in mirrored.warnings[0]) == (False, True)
     warnings = client.sample("y ~ k * x; log(k) ~ normal(0, 1)", data, bounds={"k": (0, None)}, seed=1).warnings
     assert "no Jacobian" in " ".join(warnings)
+
+
+def test_a_support_that_moves_comes_with_advice(client):
+    model, data = "y ~ k * x; k ~ uniform(0, top); top ~ exponential(0.1)", {"x": X, "y": 4 * X + Y / 9}
+    assert "depends on other parameters" in " ".join(client.sample(model, data, {"k": 4, "top": 9}, seed=1).warnings)
+    with pytest.raises(gw.NonFiniteError, match="depends on other parameters"):
+        client.sample(model, data)

@@ -121,3 +121,22 @@ def test_a_likelihood_reports_a_bound_and_what_it_cannot_determine():
     result = run_job(request, {"a": 1, "b": 2, "c": 3, "d": 1}, f="(a + b)^2 + c^2 + d^2 / 8").result
     assert (result.undetermined, result.standard_errors["d"]) == (["a", "b"], pytest.approx(2))
     assert "c is at a bound" in result.warnings[0]
+
+
+def test_an_element_at_a_bound_adds_nothing_to_the_errors_of_those_it_is_tied_to():
+    loss = "-30 * log(x[0]) - 70 * log(x[1])"
+    result = minimize(loss, "sum(x)", (1, 1), [0.3] * 3, bounds={"x": (0, 1)}, likelihood=True)
+    assert_close(result.standard_errors["x"], np.sqrt([0.21 / 100, 0.21 / 100, 0]), 1e-7)
+    assert "active" in result.warnings[0]
+
+
+@pytest.mark.parametrize("method", [None, "SLSQP"])
+@pytest.mark.parametrize("unit", [1e3, 1e5, 1e8])
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_start_in_the_wrong_units(method, unit, start):
+    data = {"u": np.array([1 / unit, unit])}
+    result = minimize("sum((x * u - 10)^2)", "x @ u", (None, 10), [start] * 2, data, method=method)
+    assert result.converged
+    assert (result.loss, result.multipliers["c"]) == pytest.approx((50, 10), rel=1e-5)
+    result = minimize("sum((x * u - 10)^2) / 2", "prod(x)", (None, 50), [start] * 2, data, method=method)
+    assert (result.converged, result.loss) == (True, pytest.approx((10 - 50**0.5) ** 2, rel=1e-5))

@@ -93,8 +93,15 @@ def test_trouble_comes_with_advice(density, options, words):
     assert words in " ".join(result.warnings)
 
 
+def test_a_distant_bound_does_no_harm_or_is_reported():
+    result, _, drawn = sample("-(x + 3)^2 / 2", {"x": -1}, bounds={"x": (-1e20, 0)}, draws=5000)
+    assert_follows(drawn.draws["x"], stats.truncnorm(-np.inf, 3, loc=-3))
+    result = sample("-(x - 3)^2 / 2", {"x": 0}, bounds={"x": (-3e15, 3e15)}).result
+    assert (result.converged, "lies far away" in result.warnings[0]) == (False, True)
+
+
 def test_bad_requests_are_refused_at_once():
-    for density, words in (("x", "one number"), ("sum(log(x))", "'lp'")):
+    for density, words in (("x", "one number"), ("sum(log(x))", "'lp'"), ("-sum((x - randn())^2)", "random")):
         with pytest.raises(GradwireError, match=words):
             sample(density, {"x": [-1, 1]})
     with DEFAULT_CONTEXT.derive(limits=Limits(model_bytes=1 << 20)), pytest.raises(LimitError, match="session would"):

@@ -66,6 +66,8 @@ def read_model_options(
 def check_suffix(option: str, path: Path | None, *suffixes: str) -> None:
     if path and path.suffix.lower() not in suffixes:
         raise GraphError(f"{option} takes a {', '.join(suffixes[:-1])} or {suffixes[-1]} file, got {quote(path.name)}")
+    if path and not path.parent.is_dir():
+        raise GraphError(f"{option}: there is no folder {quote(str(path.parent))}")
 
 
 def _parse_bounds(assignments: Sequence[str]) -> dict[str, list[Any]]:

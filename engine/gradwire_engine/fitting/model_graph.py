@@ -241,9 +241,8 @@ class ModelGraph:
         if self.is_likelihood:
             self._add(LOG_LIKELIHOOD, log_density(self.observations))
             self._add(LOSS, f"-({LOG_LIKELIHOOD} + {log_density(self.priors)})")
-        if (
-            self.is_posterior
-        ):  # The scatter has Jeffreys's prior, under which a linear model's intervals are those of a fit.
+        if self.is_posterior:
+            # The scatter has Jeffreys's prior, under which a linear model's intervals are those of a fit.
             self._add(LOG_POSTERIOR, f"-{LOSS}" + f" - log({SCATTER})" * self.has_scatter)
         if derived := self.roles.derived:
             self._add(DERIVED, join([f"1.0 * {name}" for name in derived]))

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwire_engine.core.context import safepoint
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import quote
+from gradwire_engine.core.errors import NonFiniteError, quote
 from gradwire_engine.fitting.model_graph import LOG_POSTERIOR, SCATTER, Columns, ModelGraph, Term
 from gradwire_engine.fitting.parameters import Parameters
 from gradwire_engine.fitting.population import Minimum
@@ -47,7 +46,11 @@ class _Posterior:
         fields = {name: getattr(options, name) for name in SamplerOptions.model_fields}
         fields |= {"log_density": LOG_POSTERIOR, "wrt": parameters.free, "bounds": parameters.bounds}
         fields |= {"outputs": model.roles.derived, "inputs": self._modes[0].parameters, "seed": self._seed}
-        self._sampler = Sampler(parameters.engine, Sample.read(fields))
+        try:
+            self._sampler = Sampler(parameters.engine, Sample.read(fields))
+        except NonFiniteError as error:
+            error.detail = "; ".join([f"{error.detail} where the chains start; give a start", *self._moving_supports()])
+            raise
         self._sampler.label = lambda name, index: label_element(
             self._name(name), index, parameters.groups.get(name, ())
         )
@@ -58,7 +61,6 @@ class _Posterior:
     def report(self, new_rows: Columns | None) -> PosteriorReport:
         model, parameters, roles = self._model, self._parameters, self._model.roles
         result, _, drawn = self._sampler.run(nullcontext, lambda: None)
-        safepoint()  # A job that is cancelled returns what it has, but a call must not.
         assert drawn is not None
         level, with_prior = roles.settings.level, {x for prior in roles.priors for x in roles.reach(prior.left)}
         draws = {self._name(name): self._hide_absent(name, x) for name, x in drawn.draws.items()}
@@ -67,9 +69,11 @@ class _Posterior:
             for name, marginal in result.summary.items()
         }
         bands = [] if new_rows is None else [self._predict(term, new_rows, drawn.draws) for term in model.observations]
+        missed = self._missed_modes(drawn.draws)
         fields: dict[str, Any] = dict(result) | {
+            "converged": result.converged and not missed,
             "summary": summary,
-            "warnings": [*result.warnings, *self._doubts(drawn.draws, new_rows)],
+            "warnings": [*result.warnings, *missed, *self._doubts(new_rows)],
         }
         fields |= {"draws": draws, "statistics": drawn.statistics} if self._options.return_draws else {}
         return PosteriorReport(
@@ -114,7 +118,24 @@ class _Posterior:
         lower, upper = _central_interval(new, level, is_discrete=term.density.is_discrete)
         return band.model_copy(update={"new_lower": lower, "new_upper": upper})
 
-    def _doubts(self, draws: Mapping[str, Array], new_rows: Columns | None) -> Iterator[str]:
+    def _moving_supports(self) -> Iterator[str]:
+        roles = self._model.roles
+        for prior, term in zip(roles.priors, self._model.priors, strict=True):
+            ends = [term.arguments[end] for end in term.density.support if isinstance(end, str)] if term.density else []
+            if any(np.isnan(self._parameters.compute_if_known(end)).any() for end in ends):
+                yield (
+                    f"the support of {quote(roles.title(prior.left))} depends on other parameters, so steps across its "
+                    "end fail; write it as low + (high - low) * u, with u ~ uniform(0, 1)"
+                )
+
+    def _missed_modes(self, draws: Mapping[str, Array]) -> list[str]:
+        best, *others = self._modes
+        for mode in others if not self._is_hierarchical else ():
+            if mode.loss <= best.loss + _RIVAL_MARGIN and (missed := _outside(mode.parameters, draws)):
+                return [f"the chains never reached a mode of about equal height at {missed}; exclude one by bounds"]
+        return []
+
+    def _doubts(self, new_rows: Columns | None) -> Iterator[str]:
         roles = self._model.roles
         for prior in roles.priors:
             if prior.left.texts[0] not in roles.parameters or prior.left.texts[1:2] not in ([], ["["]):
@@ -122,11 +143,7 @@ class _Posterior:
                     f"the prior on {quote(roles.title(prior.left))} multiplies the density with no Jacobian; to give a "
                     "quantity a distribution, make it the parameter and define the others from it"
                 )
-        best, *others = self._modes
-        for mode in others if not self._is_hierarchical else ():
-            if mode.loss <= best.loss + _RIVAL_MARGIN and (missed := _outside(mode.parameters, draws)):
-                yield f"the chains never reached a mode of about equal height at {missed}; exclude one by bounds"
-                break
+        yield from self._moving_supports()
         yield from self._model.doubts(self._parameters.engine.graph, is_predicting=new_rows is not None)
         yield from roles.warnings()
 

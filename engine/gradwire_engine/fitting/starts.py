@@ -19,7 +19,7 @@ MAX_SEARCHED_ROWS = 2000
 _EXTREME_ROWS = 20
 _MAX_SEPARATE_ELEMENTS = 24
 """With more elements than this, all groups get the same start."""
-_SEEDS = 3
+_SEEDS, _MIRRORED_SEEDS = 3, 8
 
 
 def find_starts(parameters: Parameters, *, by_least_squares_alone: bool = False) -> list[Minimum]:
@@ -50,7 +50,12 @@ class _StartSearch:
         in_residuals = used_parameters(self._engine.graph, RESIDUALS)
         minima = self._search([name for name, node in self._nodes.items() if node in in_residuals], None)
         if self._model.is_likelihood and not by_least_squares_alone:
-            minima = self._search(list(self._nodes), minima[:_SEEDS])
+            seeds = minima[:_SEEDS]
+            if minima and self._model.priors and self._model.is_posterior:
+                # Least squares counts a mirror image as the same minimum, but priors may tell the two apart.
+                loss, best = minima[0]
+                seeds += [Minimum(loss, {**best, name: -x}) for name, x in best.items() if not x.ndim][:_MIRRORED_SEEDS]
+            minima = self._search(list(self._nodes), seeds)
         shapes, names = self._parameters.variables.shapes, {node: name for name, node in self._nodes.items()}
         return [
             Minimum(loss, {names[node]: np.broadcast_to(x, shapes[names[node]]) for node, x in found.items()})

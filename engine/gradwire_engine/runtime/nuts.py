@@ -20,6 +20,8 @@ from gradwire_engine.runtime.native import array_entry_point, native
 
 STATISTICS = "lp", "acceptance_rate", "energy", "diverging", "tree_depth", "n_steps", "step_size"
 """What is recorded with each draw, by ArviZ's names."""
+_LP, _ACCEPTANCE, _ENERGY, _DIVERGING, _DEPTH, _STEPS, _USED_STEP_SIZE = range(len(STATISTICS))
+_BYTECODE, _START, _END, _BASES, _BASE_COUNT, _CANCEL_FLAG, _SCRATCH = range(7)  # of `Execution.native_call`
 
 # A chain's scalars: the step size, and the settings and the state of dual averaging.
 SCALARS = 8
@@ -64,7 +66,8 @@ def _whiten(target: Array, metric: Array, gradient: Array) -> None:
 @native
 def _log_density(call: Array, value: Array) -> float:
     """Run the program. A point at which it fails, as a differential equation may, has no density."""
-    status = runner.run(call[0], call[1], call[2], call[2], call[3], call[4], 1, call[5], 0, 0, 1, call[6])
+    code, end, flag = call[_BYTECODE], call[_END], call[_CANCEL_FLAG]
+    status = runner.run(code, call[_START], end, end, call[_BASES], call[_BASE_COUNT], 1, flag, 0, 0, 1, call[_SCRATCH])
     return float(value[0]) if status > 0 else -math.inf
 
 
@@ -96,7 +99,7 @@ def _transition(
     max_depth: int,
 ) -> None:
     """Replace the draw in `work` by the next. `statistics` comes in with its log density and the step size."""
-    size, step_size, kinetic = len(point), statistics[6], 0.0
+    size, step_size, kinetic = len(point), statistics[_USED_STEP_SIZE], 0.0
     for k in range(size):
         momentum = math.sqrt(-2 * math.log(_uniform(stream, 2 * k))) * math.cos(
             2 * math.pi * _uniform(stream, 2 * k + 1)
@@ -106,7 +109,7 @@ def _transition(
         kinetic += momentum * momentum / 2
     _whiten(work[_ENDS + 2], metric, work[_DRAW + 1])
     _copy(work[_ENDS + 5], work[_ENDS + 2])
-    first_energy = statistics[2] = kinetic - statistics[0]
+    first_energy = statistics[_ENERGY] = kinetic - statistics[_LP]
     counter, steps, depth, weight, accepted = 2 * size, 0, 0, 1.0, 0.0
     is_growing, has_diverged = True, False
 
@@ -156,11 +159,16 @@ def _transition(
         if _uniform(stream, counter + 1) * weight < subtree_weight:
             for row in range(2):
                 _copy(work[_DRAW + row], work[_CANDIDATE + row])
-            statistics[0], statistics[2] = candidate_density, candidate_energy
+            statistics[_LP], statistics[_ENERGY] = candidate_density, candidate_energy
         is_growing = _merge(work, _TREE, _SUBTREE)
         _copy(work[_TREE], work[_SUBTREE])
         counter, weight, depth = counter + 2 + (1 << depth), weight + subtree_weight, depth + 1
-    statistics[1], statistics[3], statistics[4], statistics[5] = accepted / steps, has_diverged, depth, steps
+    statistics[_ACCEPTANCE], statistics[_DIVERGING], statistics[_DEPTH], statistics[_STEPS] = (
+        accepted / steps,
+        has_diverged,
+        depth,
+        steps,
+    )
 
 
 @native
@@ -203,16 +211,18 @@ def run_chain(
         if max_steps <= 0:
             return done
         row = statistics[done]
-        row[0], row[6] = density, scalars[STEP_SIZE]
+        row[_LP], row[_USED_STEP_SIZE] = density, scalars[STEP_SIZE]
         _transition(
             call, point, value, gradient, metric, work, row, splitmix64(np.uint64(key), iteration + done), max_depth
         )
-        if atomic_load(call[5]):  # The program's runs have failed since then, so this transition does not count.
+        if atomic_load(
+            call[_CANCEL_FLAG]
+        ):  # The program's runs have failed since then, so this transition does not count.
             return done
-        density, max_steps = row[0], max_steps - int(row[5])
+        density, max_steps = row[_LP], max_steps - int(row[_STEPS])
         for part in range(2):
             _copy(draws[done, part], work[_DRAW + part])
         if scalars[TARGET_ACCEPT] > 0:
-            _adapt_step_size(scalars, scalars[TARGET_ACCEPT] - row[1])
-            scalars[TARGET_ACCEPT] += row[3] * (scalars[MAX_TARGET] - scalars[TARGET_ACCEPT]) / 4  # after a divergence
+            _adapt_step_size(scalars, scalars[TARGET_ACCEPT] - row[_ACCEPTANCE])
+            scalars[TARGET_ACCEPT] += row[_DIVERGING] * (scalars[MAX_TARGET] - scalars[TARGET_ACCEPT]) / 4
     return len(draws)

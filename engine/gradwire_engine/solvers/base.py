@@ -129,6 +129,10 @@ class Solver(ABC):
         """Return the curves so far. The caller holds the read lock."""
         return LearningCurves()
 
+    def outcome_when_cancelled(self) -> Outcome[JobResult] | None:
+        """Return what a run that raised `Cancelled` has reached. It may be slow, since a suspended job is not asked."""
+        return None
+
     def finish_after_error(self, write_lock: WriteLockFactory) -> JobResult | None:
         """After `run` has raised, leave the best values so far in the model, and report them if possible.
 

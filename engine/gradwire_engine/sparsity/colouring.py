@@ -13,6 +13,7 @@ import numpy as np
 from gradwire_engine.core.context import safepoint
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.jit import compiled
+from gradwire_engine.sparsity.cholesky import Matrix
 from gradwire_engine.sparsity.reachability import Pattern
 
 _COLOURS_PER_WORD = 63
@@ -34,9 +35,14 @@ class Colouring(NamedTuple):
         return int(self.column_colours.max(initial=-1)) + 1, int(self.row_colours.max(initial=-1)) + 1
 
 
+def entry_rows(matrix: "Pattern | Matrix") -> Array:
+    """Return the row of each stored entry."""
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
 def colour(pattern: Pattern) -> Colouring:
     height, width = pattern.shape
-    rows, columns = np.repeat(np.arange(height), np.diff(pattern.indptr)), pattern.indices.astype(np.int64)
+    rows, columns = entry_rows(pattern), pattern.indices.astype(np.int64)
 
     def least_cost(is_forward: Array) -> int:
         """The fullest row of the forward part needs a colour for each entry, and so on for the reverse part."""

@@ -26,8 +26,8 @@ from gradwire_engine.primitives.layout import Assemble, Permute, Reshape, Window
 from gradwire_engine.primitives.reduction import Correlate, MatMul, Reduce
 from gradwire_engine.sparsity.reachability import Pattern, reachable_sources
 from gradwire_engine.transforms.jacobians import count_elements, directional_derivative, flatten_all, unflatten_as
+from gradwire_engine.transforms.loop_flattening import Activity, LoopFlattener, Value, result_activities
 from gradwire_engine.transforms.simplify import simplify
-from gradwire_engine.transforms.unrolling import Activity, Unroller, Value, result_activities
 
 Vertices: TypeAlias = Array
 """The vertex of each element of a tensor, or `_NONE` for an element that does not depend on the direction."""
@@ -50,15 +50,15 @@ class PatternFinder:
             x: Activity.KNOWN if is_data(x.node.op_as(Placeholder).slot) else Activity.PASSIVE for x in placeholders
         }
         activities[direction] = Activity.ACTIVE
-        self._unroller = unroller = Unroller()
-        ((self._tangent, _),) = unroller.inline(function, [Value(x, activities[x]) for x in placeholders])
-        activities |= {link.variable: Activity.ACTIVE for link in unroller.links}
+        self._flattener = flattener = LoopFlattener()
+        ((self._tangent, _),) = flattener.inline(function, [Value(x, activities[x]) for x in placeholders])
+        activities |= {link.variable: Activity.ACTIVE for link in flattener.links}
 
         self._nodes: list[Node] = []
         """The active nodes, inputs first."""
         self.wanted: dict[Tensor, Tensor] = {}
         """For each known tensor that narrows the pattern, the form in which `find` takes its value."""
-        for node in toposort([self._tangent, *(link.source for link in unroller.links)]):
+        for node in toposort([self._tangent, *(link.source for link in flattener.links)]):
             if isinstance(node.op, Placeholder):
                 activities.setdefault(node.outputs[0], Activity.PASSIVE)
                 continue
@@ -76,7 +76,7 @@ class PatternFinder:
         """Return the pattern, given any of the `wanted` values. Raise `LimitError` if it is not sparse enough."""
         with MemoryReservation() as reservation:
             graph = _ElementGraph(values, reservation)
-            links = self._unroller.links
+            links = self._flattener.links
             vertices = {x: graph.new_vertices(x) for x in (self._direction, *(link.variable for link in links))}
             uses = Counter([self._tangent, *(x for link in links for x in link)])
             uses.update(x for node in self._nodes for x in node.inputs)
@@ -91,7 +91,7 @@ class PatternFinder:
             for variable, source in links:
                 graph.add_edges(vertices[variable], vertices.get(source, np.array(_NONE)))
             rows = np.broadcast_to(vertices.get(self._tangent, _NONE), concrete_shape(self._tangent.shape))
-            return graph.reach(rows, count_elements(self._direction), self._unroller.has_cycles, max_entries)
+            return graph.reach(rows, count_elements(self._direction), self._flattener.has_cycles, max_entries)
 
 
 def _selectors(node: Node) -> Sequence[Tensor]:

@@ -160,6 +160,8 @@ class BackgroundJob:
             was_cancelled = isinstance(error, Cancelled)
             ending = _Ending("cancelled") if was_cancelled else self._failure(error)
             try:
+                if was_cancelled and not self._should_suspend and (partial := solver.outcome_when_cancelled()):
+                    return ending._replace(result=partial.result, draws=partial.draws)
                 return ending._replace(result=solver.finish_after_error(host.job_write_lock))
             except Exception as later_error:
                 # The caller learns of the first real error, and a cancellation is not one.

@@ -143,7 +143,7 @@ def _end_window(chain: Chain, options: SamplerOptions) -> None:
     with np.errstate(all="ignore"):
         chain.metric = _estimate_metric(chain.window, earlier, is_dense=options.mass == "dense")
     chain.window = chain.window[:0]
-    # The step must shrink with the coordinate whose scale has grown the most, but it may grow with all.
+    # The new step moves no coordinate farther than the old step did under the old metric.
     step_size = min(step_size / float((_marginal_scales(chain.metric) / earlier).max()), 1)
     _restart_step_size(chain, step_size, options)
 
@@ -154,7 +154,7 @@ def _restart_step_size(chain: Chain, step_size: float, options: SamplerOptions) 
     scalars[[nuts.LOG_CENTRE, nuts.MEAN_LOG_STEP]] = math.log(step_size)
     # Once the step is about right it moves gently, since wide swings would leave its average too short.
     scalars[nuts.SHRINKAGE] = 0.25 if is_settled else 0.05
-    # From then on, each divergence raises the target. Those at a wall of the density never stop, so there is a limit.
+    # From then on, each divergence raises the target. No step prevents those at a jump, so the target has a limit.
     scalars[nuts.MAX_TARGET] = 1 - (1 - options.target_accept) / (4 if is_settled else 1)
 
 

@@ -18,7 +18,11 @@ from gradwire_engine.solvers.sample import Marginal, SamplerOptions
 _MAX_BLOCK_ELEMENTS = 1 << 18
 _MIN_DRAWS = 4
 _MAX_R_HAT, _MIN_ESS_PER_CHAIN, _MIN_BFMI = 1.01, 100, 0.3
+_MIN_RESOLVED_SD = 1000
 _MAX_NAMED = 3
+_MAX_CACHED_SCORES = 1 << 16
+WORKING_BYTES_PER_DRAW = 160
+"""What `summarize` needs for each draw of one element."""
 
 
 def summarize(draws: Mapping[str, Array]) -> dict[str, Marginal]:
@@ -72,16 +76,25 @@ def _rank_normalize(x: Array) -> Array:
     first = np.maximum.accumulate(np.where(is_new[:, :-1], places, 0), axis=1)
     last = np.minimum.accumulate(np.where(is_new[:, 1:], places, count)[:, ::-1], axis=1)[:, ::-1]
     result = np.empty_like(pooled)
-    np.put_along_axis(result, order, _normal_scores(count)[first + last], axis=1)
+    if count <= _MAX_CACHED_SCORES:
+        scores = _normal_scores(count)[first + last]
+    else:
+        from scipy.special import ndtri
+
+        scores = ndtri(_blom_levels(first + last, count))
+    safepoint()
+    np.put_along_axis(result, order, scores, axis=1)
     return result.reshape(x.shape)
 
 
 @functools.lru_cache(maxsize=2)
 def _normal_scores(count: int) -> Array:
     """Return Blom's score for each whole and half rank. SciPy's quantile function takes longer to load than a run."""
-    return np.array(
-        list(map(NormalDist().inv_cdf, ((np.arange(2 * count - 1) / 2 + 5 / 8) / (count + 1 / 4)).tolist()))
-    )
+    return np.array(list(map(NormalDist().inv_cdf, _blom_levels(np.arange(2 * count - 1), count).tolist())))
+
+
+def _blom_levels(doubled_ranks: Array, count: int) -> Array:
+    return (doubled_ranks / 2 + 5 / 8) / (count + 1 / 4)
 
 
 def _r_hat(x: Array) -> Array:
@@ -92,6 +105,7 @@ def _r_hat(x: Array) -> Array:
 
 def _effective_size(x: Array) -> Array:
     """The autocorrelations are summed in pairs for as long as those are positive and falling (Geyer 1992)."""
+    safepoint()
     _, chains, count = x.shape
     means, length = x.mean(axis=2, keepdims=True), 2 << (count - 1).bit_length()
     spectra = np.fft.rfft(x - means, length)
@@ -118,13 +132,14 @@ def find_warnings(
     summary: Mapping[str, Marginal],
     statistics: Mapping[str, Array],
     options: SamplerOptions,
+    resolution: Mapping[str, Array],
     label: Callable[[str, tuple[int, ...]], str],
 ) -> Iterator[str]:
-    """`label` names an element of a node."""
+    """`resolution` is that of `Target`, and `label` names an element of a node."""
     energy = statistics["energy"]
     chains, count = energy.shape
 
-    def worst(badness: Callable[[Marginal], Array]) -> str:
+    def worst(badness: Callable[[Marginal], Array], summary: Mapping[str, Marginal] = summary) -> str:
         """Name the elements whose badness is above 0, the worst first."""
         found = [
             (-values[index], label(name, index))
@@ -135,6 +150,11 @@ def find_warnings(
         more = f" and {len(found) - _MAX_NAMED:,} more" if len(found) > _MAX_NAMED else ""
         return ", ".join(name for _, name in sorted(found)[:_MAX_NAMED]) + more
 
+    if count >= _MIN_DRAWS:
+        with np.errstate(all="ignore"):
+            spreads = {k: summary[k].model_copy(update={"sd": summary[k].sd / x}) for k, x in resolution.items()}
+        if names := worst(lambda x: _MIN_RESOLVED_SD - x.sd, spreads):
+            yield f"the draws of {names} vary too little for their rounding error; leave out a bound that lies far away"
     if divergences := int(statistics["diverging"].sum()):
         yield (
             f"{divergences:,} of {energy.size:,} iterations diverged, so the draws may miss part of the distribution; "
@@ -152,7 +172,8 @@ def find_warnings(
         advice = "try more warmup and draws"
         if r_hat > 1.1:
             advice = f"the distribution may have several modes, or be improper; add priors or bounds, or {advice}"
-        yield f"the chains disagree on {names}, with R-hat up to {r_hat:.3f}; {advice}"
+        parts = "chains" if chains > 1 else "halves of the chain"
+        yield f"the {parts} disagree on {names}, with R-hat up to {r_hat:.3f}; {advice}"
     if names := worst(lambda x: _MIN_ESS_PER_CHAIN * chains - np.minimum(x.ess, x.ess_tail)):
         yield f"the effective size is under {_MIN_ESS_PER_CHAIN * chains} for {names}; take more draws"
     if names := worst(lambda x: ~np.isfinite(x.sd) & (count * chains > 1)):

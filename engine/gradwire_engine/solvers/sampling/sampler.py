@@ -3,12 +3,10 @@
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from gradwire_engine.core.cancellation import Cancelled
 from gradwire_engine.core.context import ignore_cancellation, safepoint
 from gradwire_engine.core.errors import LimitError, format_bytes
 from gradwire_engine.core.memory import MemoryReservation, allocate, check_bytes
@@ -44,7 +42,9 @@ class Sampler(Solver):
         check_bytes(size, "keeping the draws")
         model.check_growth(size)
         check_bytes(chain_bytes(target.size, settings), f"a chain with a {settings.mass} mass matrix")
-        self._reservation = MemoryReservation(chains * chain_bytes(target.size, settings))
+        summary_bytes = 2 * size + chains * count * diagnostics.WORKING_BYTES_PER_DRAW
+        check_bytes(summary_bytes, "summarising the draws")
+        self._reservation = MemoryReservation(chains * chain_bytes(target.size, settings) + summary_bytes)
         self._positions = allocate([chains, count, target.size], "float64")
         self._statistics = allocate([chains, count, len(STATISTICS)], "float64")
         self.seed, *keys = (np.random.SeedSequence(feed.key).generate_state(chains + 1, np.uint64) >> 1).tolist()
@@ -58,24 +58,24 @@ class Sampler(Solver):
 
     def run(self, write_lock: WriteLockFactory, save_if_due: SaveIfDue) -> Outcome[SampleResult]:
         total, executor, handle = self._settings.warmup + self._settings.draws, self._backend.executor, None
-        with suppress(Cancelled):
-            while unfinished := [k for k, chain in enumerate(self._chains) if chain.iteration < total]:
-                safepoint()
-                chains = [self._chains[k] for k in unfinished]
-                # A short job ends in its first round, before a cluster's workers could have compiled it.
-                if executor and executor.size > 1 and chains[0].iteration:
-                    handle = handle or executor.put(replace(self.target, model=self.target.model.without_optimizer()))
-                    stretches = executor.map(advance, handle, (self._settings, _REMOTE_ROUND_SECONDS), chains)
-                else:
-                    stretches = self._advance_on_threads(chains)
-                for number, stretch in zip(unfinished, stretches, strict=True):
-                    self._keep(number, stretch)
-                save_if_due()
-            return self._report(self._settings.draws)
-        if not (count := min(map(self._kept, self._chains))):
-            raise Cancelled
+        while unfinished := [k for k, chain in enumerate(self._chains) if chain.iteration < total]:
+            safepoint()
+            chains = [self._chains[k] for k in unfinished]
+            # A short job ends in its first round, before a cluster's workers could have compiled it.
+            if executor and executor.size > 1 and chains[0].iteration:
+                handle = handle or executor.put(replace(self.target, model=self.target.model.without_optimizer()))
+                stretches = executor.map(advance, handle, (self._settings, _REMOTE_ROUND_SECONDS), chains)
+            else:
+                stretches = self._advance_on_threads(chains)
+            for number, stretch in zip(unfinished, stretches, strict=True):
+                self._keep(number, stretch)
+            save_if_due()
+        return self._report(self._settings.draws)
+
+    def outcome_when_cancelled(self) -> Outcome[SampleResult] | None:
+        count = min(map(self._kept, self._chains))
         with ignore_cancellation():
-            return self._report(count)._replace(cancelled=True)
+            return self._report(count) if count else None
 
     def progress(self) -> Progress:
         total = self._settings.chains * (self._settings.warmup + self._settings.draws)
@@ -114,7 +114,7 @@ class Sampler(Solver):
             for k, name in enumerate(STATISTICS)
         }
         summary = diagnostics.summarize(draws)
-        warnings = list(diagnostics.find_warnings(summary, statistics, settings, self.label))
+        warnings = list(diagnostics.find_warnings(summary, statistics, settings, self.target.resolution(), self.label))
         if count < settings.draws:
             warnings.append(f"it was cancelled after {count:,} of {settings.draws:,} draws")
         result = SampleResult(

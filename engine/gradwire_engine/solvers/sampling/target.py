@@ -6,9 +6,9 @@ standard normal and affects nothing.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,9 @@ from gradwire_engine.transforms.reverse import add_terms, gradients
 
 _Support: TypeAlias = Literal["real", "above", "below", "between", "fixed"]
 
+X = TypeVar("X", Tensor, Array)
+
+_ENDS = "origin", "width"
 _POSITION = Slot("call", "position")
 _VALUE, _GRADIENT = ResultKey("log density"), ResultKey("gradient")
 
@@ -52,19 +55,36 @@ def _classify(low: Array, high: Array) -> dict[_Support, Array]:
     return {support: mask for support, mask in masks.items() if mask.any()}
 
 
-def _constrain(support: _Support, z: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Return the elements, and what each adds to the log density."""
+def _origin_and_width(low: Array, high: Array) -> tuple[Array, Array]:
+    """Return the bound that is nearer to 0, which loses the fewest digits, and the signed way to the other."""
+    origin, other = np.where(abs(low) <= abs(high), [low, high], [high, low])
+    with np.errstate(invalid="ignore"):
+        return origin, other - origin
+
+
+def _constrain(support: _Support, z: X, origin: X, width: X, exp: Callable[[X], X], sigmoid: Callable[[X], X]) -> X:
+    """Return the elements for some coordinates, as tensors or as arrays."""
     match support:
         case "real":
-            return z, None
+            return z
         case "above":
-            return low + e.exp(z), z
+            return origin + exp(z)
         case "below":
-            return high - e.exp(z), z
+            return origin - exp(z)
         case "between":
-            return low + (high - low) * e.sigmoid(z), z - 2 * e.softplus(z)
+            between: X = origin + width * sigmoid(z)
+            return between
         case "fixed":
-            return low, -0.5 * z * z
+            return origin
+
+
+_LOG_JACOBIANS: dict[_Support, Callable[[Tensor], Tensor]] = {
+    "real": lambda z: literal(0, z.dtype),
+    "above": lambda z: z,
+    "below": lambda z: z,
+    "between": lambda z: z - 2 * e.softplus(z),
+    "fixed": lambda z: -0.5 * z * z,
+}
 
 
 @dataclass(frozen=True)
@@ -92,15 +112,16 @@ class _DensityQuery(Query[Results]):
         for name, x, z, supports in zip(
             self.wrt, parameters, unflatten(position, parameters), self.supports, strict=True
         ):
-            low, high = (trace.placeholder(Slot("call", name, end), z.shape, "float64") for end in ("low", "high"))
-            value, term = _constrain(supports[0], z, low, high)
-            for support in supports[1:]:
-                mask, zero = trace.placeholder(Slot("call", name, support), z.shape, "bool"), literal(0, "float64")
-                other, other_term = _constrain(support, z, low, high)
-                assert other_term is not None  # "real" comes first
-                value, term = e.where(mask, other, value), e.where(mask, other_term, zero if term is None else term)
+            ends = [trace.placeholder(Slot("call", name, part), z.shape, "float64") for part in _ENDS]
+            (value, term), *others = [
+                (_constrain(support, z, ends[0], ends[1], e.exp, e.sigmoid), _LOG_JACOBIANS[support](z))
+                for support in supports
+            ]
+            for support, (other, other_term) in zip(supports[1:], others, strict=True):
+                mask = trace.placeholder(Slot("call", name, support), z.shape, "bool")
+                value, term = e.where(mask, other, value), e.where(mask, other_term, term)
             values.append(e.cast(value, x.dtype))
-            terms += [] if term is None else [unbroadcast(term, ())]
+            terms += [] if supports == ("real",) else [unbroadcast(term, ())]
         function, captured = close(parameters, [trace[self.log_density]])
         total = add_terms([e.cast(unbroadcast(function(*values, *captured)[0], ()), "float64"), *terms])
         (gradient,) = gradients(total, literal(1, "float64"), [position])
@@ -123,31 +144,33 @@ class Target:
     def start(self) -> Array:
         """Return the position of the parameters' values. One that is on a bound moves a little inside."""
         x, (low, high) = self.variables.all_elements, self.variables.all_bounds
+        masks, (origin, width) = _classify(low, high), _origin_and_width(low, high)
         with np.errstate(all="ignore"):
-            formulas = {"real": x, "above": np.log(x - low), "below": np.log(high - x), "fixed": np.zeros_like(x)}
-            formulas["between"] = np.log(x - low) - np.log(high - x)
-        masks = _classify(low, high)
-        position = np.select(list(masks.values()), [formulas[support] for support in masks])
+            distance, rest = abs(x - origin), np.where(width > 0, high - x, x - low)
+            formulas = {"real": x, "between": np.log(distance / rest), "fixed": np.zeros_like(x)}
+            position = np.select(list(masks.values()), [formulas.get(key, np.log(distance)) for key in masks])
         return np.asarray(np.nan_to_num(position, nan=math.nan, posinf=2, neginf=-2))
 
     def parameters_at(self, positions: Array) -> dict[str, Array]:
         """Undo `start` for each row of a matrix."""
         low, high = self.variables.all_bounds
-        masks, x = _classify(low, high), positions.copy()
+        x, (origin, width) = positions.copy(), _origin_and_width(low, high)
         with np.errstate(all="ignore"):
-            for support, mask in masks.items():
-                z, first, last = positions[:, mask], low[mask], high[mask]
-                if support == "between":
-                    x[:, mask] = np.minimum(first + (last - first) / (1 + np.exp(-z)), last)
-                elif support != "real":
-                    x[:, mask] = (
-                        last - np.exp(z) if support == "below" else first + np.exp(z) if support == "above" else first
-                    )
+            for support, mask in _classify(low, high).items():
+                z = positions[:, mask]
+                x[:, mask] = _constrain(support, z, origin[mask], width[mask], np.exp, lambda z: 1 / (1 + np.exp(-z)))
+        x.clip(low, high, out=x)
         shapes, graph = self.variables.shapes, self.model.graph
         return {
             name: read_array(x[:, part].reshape(len(x), *shapes[name]), graph[name].dtype)
             for name, part in self.variables.slices.items()
         }
+
+    def resolution(self) -> dict[str, Array]:
+        """Return the rounding error that each element gets from its bound. It is NaN for one that is fixed."""
+        origin, width = _origin_and_width(*self.variables.all_bounds)
+        errors = np.where(width == 0, math.nan, np.spacing(abs(np.where(np.isfinite(origin), origin, 0))))
+        return {name: errors[part].reshape(self.variables.shapes[name]) for name, part in self.variables.slices.items()}
 
     def check_start(self, density: "Density") -> None:
         """If the density or its gradient is not finite at the start, raise an error that names the node at fault."""
@@ -197,10 +220,14 @@ class Density:
             masks = _classify(low, high)
             supports.append(tuple(masks) or ("real",))
             extras |= {Slot("call", name, support): read_array(mask, "bool") for support, mask in masks.items()}
-            extras |= {Slot("call", name, end): read_array(x, "float64") for end, x in (("low", low), ("high", high))}
+            ends = zip(_ENDS, _origin_and_width(low, high), strict=True)
+            extras |= {Slot("call", name, end): read_array(x, "float64") for end, x in ends}
         program = get_program(
             target.model, _DensityQuery(target.log_density, variables.names, tuple(supports)), feed, extras
         )
+        if RANDOM_KEY in program.inputs:
+            detail = "it draws random numbers, so it is not one density; make each such draw a parameter with a prior"
+            raise attach_node(target.log_density, GraphError(detail))
         arrays = target.model.program_inputs(program, feed, extras)
         self.point = zeros([target.size], "float64")
         self._program, self._arrays = program, arrays | {_POSITION: self.point}

@@ -1,5 +1,6 @@
 """One run of a method that takes constraints: Ipopt, or one of SciPy's. Each sees a problem that is well scaled."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gradwire_engine.solvers.search import ipopt
 from gradwire_engine.solvers.search.lagrangian import Evaluation, Lagrangian
 from gradwire_engine.solvers.search.optimality import SEED
 from gradwire_engine.sparsity.cholesky import Elimination, Matrix
+from gradwire_engine.sparsity.colouring import entry_rows
 
 CONSTRAINED_METHODS = ("Ipopt", "SLSQP", "trust-constr")
 MAX_VIOLATION = 1e-7
@@ -30,6 +32,7 @@ _QUICK_LINEAR_ALGEBRA: dict[str, int | float] = {
     "constr_mult_init_max": 0.0,
 }
 """The problem is scaled already, and Ipopt still refines a step or enlarges its memory whenever it must."""
+_MAX_DENSE_NORMALS = 10**6  # elements
 
 
 class Scales(NamedTuple):
@@ -54,14 +57,14 @@ def estimate_scales(lagrangian: Lagrangian, at: Evaluation, magnitudes: Array, d
     hessian = lagrangian.hessian(at.point, 1, np.zeros_like(at.constraints))
     curvatures = np.zeros_like(magnitudes) if hessian is None else abs(hessian.diagonal())
     variables, is_curved = magnitudes.copy(), curvatures > 0
-    # A magnitude is a mere offset if a move by so much would change the loss by far more than it has to give.
+    # A magnitude is a mere offset if a move by so much would change the loss by far more than its own size.
     if change := (at.gradient[is_curved] ** 2 / curvatures[is_curved]).max(initial=max(abs(at.loss), decrease)):
         variables[is_curved] = np.minimum(
             magnitudes[is_curved], np.sqrt(_MAX_CURVATURE * change / curvatures[is_curved])
         )
     loss = np.maximum(abs(at.gradient) * variables, curvatures * variables**2).max() or abs(at.loss) or 1
     slopes = np.zeros_like(at.constraints)
-    np.maximum.at(slopes, _rows(at.jacobian), abs(at.jacobian.data) * variables[at.jacobian.indices])
+    np.maximum.at(slopes, entry_rows(at.jacobian), abs(at.jacobian.data) * variables[at.jacobian.indices])
     constraints = np.maximum(slopes, lagrangian.excess(at) / 100)
     return Scales(variables, float(loss), np.where(constraints > 0, constraints, 1))
 
@@ -91,7 +94,7 @@ class MethodRun:
         self._bounds = (self._search.low - start) / scales.variables, (self._search.high - start) / scales.variables
         self._ranges = lagrangian.low / scales.constraints, lagrangian.high / scales.constraints
         jacobian = lagrangian.jacobian_pattern
-        self._jacobian_factors = scales.variables[jacobian.indices] / scales.constraints[_rows(jacobian)]
+        self._jacobian_factors = scales.variables[jacobian.indices] / scales.constraints[entry_rows(jacobian)]
         self._latest: Evaluation | None = None
 
     def run(self, method: str, tolerance: float, *, is_warm: bool) -> Iterate | None:
@@ -137,8 +140,8 @@ class MethodRun:
         )
         entries, is_lower = None, np.empty(0, bool)
         if hessian is not None:
-            is_lower = _rows(hessian) >= hessian.indices
-            entries = _rows(hessian)[is_lower], hessian.indices[is_lower]
+            is_lower = entry_rows(hessian) >= hessian.indices
+            entries = entry_rows(hessian)[is_lower], hessian.indices[is_lower]
         violation = max(
             min(tolerance, float(MAX_VIOLATION / 2 / self._scales.constraints.max(initial=1))), 4 * self._search.eps
         )
@@ -153,7 +156,7 @@ class MethodRun:
             self._bounds,
             (low, high),
             self._evaluate,
-            (_rows(jacobian), jacobian.indices),
+            (entry_rows(jacobian), jacobian.indices),
             triangle,
             entries,
             self._search.count_iteration,
@@ -227,10 +230,6 @@ class MethodRun:
         normals = sparse.vstack([sparse.csr_array(jacobian), sparse.eye_array(len(z))], format="csr")[is_active].T
         if is_active.any():
             signs = np.where(is_low, -np.inf, 0)[is_active], np.where(is_high, np.inf, 0)[is_active]
-            matrix = normals.toarray() if len(z) <= _MAX_UNCHECKED_SIZE else normals
+            matrix = normals.toarray() if math.prod(normals.shape) <= _MAX_DENSE_NORMALS else normals
             multipliers[is_active] = optimize.lsq_linear(matrix, -at.gradient, signs, tol=1e-14).x
         return multipliers[: len(at.constraints)]
-
-
-def _rows(matrix: Matrix) -> Array:
-    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))

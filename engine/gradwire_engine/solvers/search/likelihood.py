@@ -40,7 +40,7 @@ def report(
     elif len(normals):
         information = _WithinConstraints(hessian.toarray(), normals, search.eps)
         if len(normals) > np.sum(lagrangian.low == lagrangian.high):
-            warnings.append("an inequality is active, and the standard errors treat it as an equation")
+            warnings.append("a bound or an inequality is active, and the standard errors treat it as an equation")
     else:
         information = decompose_hessian(hessian.toarray(), search.is_at_bound(search.eps**0.5), search.eps)
     uncertainty = Uncertainty(information, 1.0, None)

@@ -85,7 +85,7 @@ def _activity(dependencies: int, inputs: Sequence[Activity], result: TensorType)
     return Activity(highest if result[1] in FLOATS else min(highest, Activity.PASSIVE))
 
 
-class Unroller:
+class LoopFlattener:
     def __init__(self) -> None:
         self.links: list[Link] = []
         self.has_cycles = False
@@ -145,7 +145,7 @@ class Unroller:
         activities = result_activities(op, [x.activity for x in inputs], op.infer_types())
         carried = [Value(new_variable(x), activity) for (x, _), activity in zip(initial, activities, strict=False)]
         slices = [Value(new_variable(x, sliced=True), activity) for x, activity in sequences]
-        body = Unroller()
+        body = LoopFlattener()
         outputs = [y for y, _ in body.inline(op.body, [*carried, *slices, *invariants])]
         outputs += [link.source for link in body.links]
         variables = [x for x, _ in (*carried, *slices)] + [link.variable for link in body.links]

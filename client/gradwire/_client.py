@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from numpy.typing import ArrayLike
@@ -12,18 +11,26 @@ from gradwire._dependencies import optional_imports
 from gradwire._derivatives import DerivativeCalls
 from gradwire._fit_requests import build_fit_request
 from gradwire._fits import ModelFit
-from gradwire._options import ModelFitOptions, ModelSampleOptions, NewSessionOptions, Nodes, ReadOptions, Refs
+from gradwire._model_files import read_model_file
+from gradwire._options import (
+    LoadOptions,
+    ModelFitOptions,
+    ModelSampleOptions,
+    NewSessionOptions,
+    Nodes,
+    ReadOptions,
+    Refs,
+)
 from gradwire._posteriors import ModelPosterior
 from gradwire._requests import as_list, build_body, find_tensors, flatten_nodes
 from gradwire._results import Arrays, Backward, Forward, emit_warnings
-from gradwire._serialization import NameTable, PendingNodes, Ref
 from gradwire._session import AsyncSession, BaseSession, Session
 from gradwire._transport import Transport
 from gradwire_engine.core.dtypes import FloatType
 from gradwire_engine.fitting.schemas import FitReport, PosteriorReport
 from gradwire_server.files.tables import DecimalMark
-from gradwire_server.protocol.codecs import SAFETENSORS, File
 from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary
+from gradwire_server.protocol.serialization import NameTable, PendingNodes, Ref
 
 S = TypeVar("S", bound=BaseSession[Any])
 
@@ -86,11 +93,15 @@ class BaseClient(DerivativeCalls, Generic[S]):
         return session
 
     @remote_call
-    async def load(self, path: str | os.PathLike[str], **options: Unpack[NewSessionOptions]) -> S:
-        """Open a new session from a checkpoint that `session.save` wrote. Refer to its nodes by name."""
-        checkpoint = File(Path(path).read_bytes(), SAFETENSORS)
+    async def load(self, path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> S:
+        """Open a new session from a checkpoint that `session.save` wrote, or from an `.onnx` file.
+
+        Refer to its nodes by name, or get a tensor for one with `session["name"]`.
+        """
         query = {name: value for name, value in options.items() if value is not None}
-        info = SessionInfo.read(await self._transport.send("POST", "/v1/sessions", checkpoint, query))
+        if (trainable := options.get("trainable")) is not None:
+            query["trainable"] = trainable if isinstance(trainable, str) else ",".join(trainable)
+        info = SessionInfo.read(await self._transport.send("POST", "/v1/sessions", read_model_file(path), query))
         table = NameTable()
         table.add_description(info)
         return self._session_type(self._transport, info.id, table)

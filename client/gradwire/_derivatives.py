@@ -6,8 +6,8 @@ from gradwire._calls import remote_call
 from gradwire._options import ReadOptions, Refs, Values
 from gradwire._requests import as_list
 from gradwire._results import Arrays, Hessian, Hvp, Jacobian, Jvp, from_wire_array, from_wire_matrix
-from gradwire._serialization import NameTable, Ref
 from gradwire_server.protocol.messages import CheckReply
+from gradwire_server.protocol.serialization import NameTable, Ref
 
 
 class DerivativeCalls:

@@ -8,9 +8,9 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from gradwire._serialization import NameTable, PendingNodes
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.tensor import Tensor
+from gradwire_server.protocol.serialization import NameTable, PendingNodes
 from gradwire_server.subprocesses.graphviz import SVG, render_svg
 
 ERROR_DIGITS = 3

@@ -9,13 +9,13 @@ import numpy as np
 
 from gradwire._display import ERROR_DIGITS, align_columns, format_estimate, html_table
 from gradwire._results import Arrays, from_wire_array
-from gradwire._serialization import Ref
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.validation import ReplySchema
 from gradwire_engine.fitting.schemas import FitReport, Plot, PlotSeries, labels_by_axis
 from gradwire_engine.solvers.least_squares import FitResult
 from gradwire_engine.solvers.minimize import MinimizeResult
 from gradwire_engine.solvers.search.schemas import label_element
+from gradwire_server.protocol.serialization import Ref
 
 _NOTABLE_CORRELATION, _MAX_CORRELATIONS = 0.9, 6
 _MAX_PRINTED_ROWS = 2000

@@ -8,7 +8,6 @@ from gradwire._calls import Awaiting, Blocking, remote_call
 from gradwire._fits import Fit, Minimum
 from gradwire._posteriors import Posterior
 from gradwire._progress import progress_display
-from gradwire._serialization import Ref
 from gradwire._transport import Transport
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.solvers.base import Draws, JobResult
@@ -17,6 +16,7 @@ from gradwire_engine.solvers.minimize import MinimizeResult
 from gradwire_engine.solvers.sample import SampleResult
 from gradwire_engine.solvers.train import TrainResult
 from gradwire_server.protocol.messages import JobInfo
+from gradwire_server.protocol.serialization import Ref
 
 _POLL_SECONDS = 0.2
 

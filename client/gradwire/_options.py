@@ -5,7 +5,6 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from numpy.typing import ArrayLike
 
-from gradwire._serialization import JsonNode, Ref
 from gradwire_engine.core.dtypes import FloatType
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.fitting.schemas import Intervals
@@ -13,6 +12,7 @@ from gradwire_engine.solvers.least_squares import Penalty
 from gradwire_engine.solvers.minimize import Method
 from gradwire_engine.solvers.sample import Mass
 from gradwire_engine.solvers.train import EarlyStopping, Validation
+from gradwire_server.protocol.serialization import JsonNode, Ref
 
 Refs: TypeAlias = Ref | Sequence[Ref]
 """One node or several, each given as a tensor or by its name."""
@@ -34,9 +34,14 @@ class NewSessionOptions(TypedDict, total=False):
     """The server deletes the session after this many seconds without use."""
 
 
+class LoadOptions(NewSessionOptions, total=False):
+    trainable: Sequence[str] | None
+    """For an ONNX model, the parameters to train, where `*` stands for any text. The others are frozen."""
+
+
 class CallOptions(TypedDict, total=False):
     inputs: Values
-    """Values for this call alone. They may stand in for parameters too."""
+    """Values for this call alone. They may stand in for parameters and computed nodes too."""
     training: bool
     """Turns on dropout and batch statistics. Default: true only for steps, training and accumulation."""
     seed: int

@@ -12,12 +12,12 @@ from gradwire._dependencies import optional_imports
 from gradwire._display import align_columns, format_estimate, html_table
 from gradwire._fits import Band
 from gradwire._results import Arrays, from_wire_array
-from gradwire._serialization import Ref
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.fitting.schemas import PosteriorReport, labels_by_axis
 from gradwire_engine.solvers.base import Draws
 from gradwire_engine.solvers.sample import SampleResult
 from gradwire_engine.solvers.search.schemas import label_element
+from gradwire_server.protocol.serialization import Ref
 
 _MAX_PRINTED_ELEMENTS = 30  # of each node
 

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._options import Nodes, Refs
-from gradwire._serialization import NameTable, Ref
 from gradwire_engine.core.arrays import SparseGradient, parse_array
 from gradwire_engine.core.dtypes import DTYPES, Array
 from gradwire_engine.core.errors import errors_at
 from gradwire_engine.core.tensor import Tensor
+from gradwire_server.protocol.serialization import NameTable, Ref
 
 _ARRAY_FIELDS = frozenset(("inputs", "tensors", "gradients", "tangents", "starts"))
 """The fields that map nodes to arrays."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._serialization import Ref
 from gradwire_engine.core.arrays import CooMatrix, SparseGradient, parse_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import suggestion
+from gradwire_server.protocol.serialization import Ref
 
 
 def emit_warnings(reply: Mapping[str, Any], category: type[Warning] = FutureWarning) -> None:

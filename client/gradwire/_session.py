@@ -3,7 +3,6 @@
 A call may mention tensors that the session does not have yet. They are added to its graph before the call is sent.
 """
 
-import errno
 import math
 import os
 import reprlib
@@ -21,6 +20,7 @@ from gradwire._display import html_image, html_table
 from gradwire._fits import Fit, Minimum
 from gradwire._frames import DataFrame, frame_to_table, is_frame
 from gradwire._jobs import AsyncJob, BaseJob, Job
+from gradwire._model_files import check_not_folder, read_model_file, write_atomically
 from gradwire._options import (
     CallOptions,
     LeastSquaresOptions,
@@ -34,10 +34,10 @@ from gradwire._options import (
     Values,
 )
 from gradwire._posteriors import Posterior
-from gradwire._requests import as_list, build_body, find_tensors, flatten_nodes
+from gradwire._requests import as_list, build_body, find_tensors, flatten_nodes, to_wire_array
 from gradwire._results import Arrays, Backward, Forward, Step, emit_warnings
-from gradwire._serialization import JsonNode, NameTable, PendingNodes, Ref
 from gradwire._transport import Transport
+from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GradwireError, unknown_name_error
 from gradwire_engine.core.sizes import format_shape
 from gradwire_engine.core.tensor import Tensor
@@ -48,6 +48,7 @@ from gradwire_server.files.tables import DecimalMark
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, File
 from gradwire_server.protocol.messages import JobInfo, SessionInfo
 from gradwire_server.protocol.problems import ConflictError
+from gradwire_server.protocol.serialization import JsonNode, NameTable, PendingNodes, Ref
 
 J = TypeVar("J", bound=BaseJob)
 
@@ -104,6 +105,22 @@ class BaseSession(DerivativeCalls, Generic[J]):
         await self._add_missing(flatten_nodes(nodes))
 
     @remote_call
+    async def replace(self, *nodes: Nodes) -> None:
+        """Replace nodes by JSON nodes or named tensors of the same names. Every tensor that still fits is kept."""
+        async with self._transport.lock():
+            pending = PendingNodes(self._table, flatten_nodes(nodes))
+            reply = await self._transport.send("PUT", f"{self._path}/nodes", {"nodes": pending.json})
+            self._table.replace_description(SessionInfo.read(reply))
+            self._table.commit(pending)
+
+    @remote_call
+    async def remove(self, node: Ref) -> None:
+        """Remove a node that no other uses."""
+        route = f"{self._path}/nodes/{quote(self._table.name_of(node), safe='')}"
+        async with self._transport.lock():
+            self._table.replace_description(SessionInfo.read(await self._transport.send("DELETE", route)))
+
+    @remote_call
     async def graph(self) -> dict[str, Any]:
         """Return the graph as it was declared. Its "nodes" are JSON nodes, whose arrays are in the packed form."""
         return dict(await self._transport.send("GET", f"{self._path}/graph"))
@@ -126,14 +143,48 @@ class BaseSession(DerivativeCalls, Generic[J]):
             names: With a data frame, the only inputs to fill.
             if_version: Raise `StaleError`, and change nothing, unless the session is at this version.
         """
+        await self._request("PATCH", "tensors", tensors=await self._as_values(tensors, names), if_version=if_version)
+
+    @remote_call
+    async def append(
+        self, tensors: Values | DataFrame, *, names: Refs | None = None, if_version: int | None = None
+    ) -> None:
+        """Add rows to the inputs that stay in the session. The arguments are those of `assign`."""
+        await self._request("POST", "append", tensors=await self._as_values(tensors, names), if_version=if_version)
+
+    @remote_call
+    async def store(
+        self, sources: Mapping[Any, Ref], *, if_version: int | None = None, **options: Unpack[CallOptions]
+    ) -> None:
+        """Give each of some inputs and parameters the value of a node, as for a moving average."""
+        nodes = await self._resolve_names(list(sources.values())) or ()
+        await self._request(
+            "POST", "assign", **{"from": dict(zip(sources, nodes, strict=True))}, **options, if_version=if_version
+        )
+
+    @remote_call
+    async def rows(self, table: Ref, rows: Sequence[int]) -> Array:
+        """Return some rows of an input or a parameter."""
+        (name,) = await self._resolve_names(table) or ()
+        query = {"names": name, "rows": ",".join(map(str, rows))}
+        return Arrays((await self._transport.send("GET", f"{self._path}/tensors", query=query))["tensors"])[name]
+
+    @remote_call
+    async def assign_rows(self, table: Ref, rows: Sequence[int], values: ArrayLike) -> None:
+        """Write some rows of an input or a parameter. The optimizers forget what they knew of those rows."""
+        (name,) = await self._resolve_names(table) or ()
+        written = {"rows": to_wire_array(name, rows), "values": to_wire_array(name, values)}
+        await self._transport.send("PATCH", f"{self._path}/tensors", {"tensors": {name: written}})
+
+    async def _as_values(self, tensors: Values | DataFrame, names: Refs | None) -> object:
         if is_frame(tensors):
             input_names = await self._resolve_names(names)
             info = await BaseSession.describe.coroutine(self)
             columns = InputColumns(info.nodes, input_names)
-            tensors = columns.read(frame_to_table(tensors, columns.headers))
-        elif names is not None:
+            return columns.read(frame_to_table(tensors, columns.headers))
+        if names is not None:
             raise TypeError("names chooses among a data frame's columns, and this is not one")
-        await self._request("PATCH", "tensors", tensors=tensors, if_version=if_version)
+        return tensors
 
     @remote_call
     async def upload(
@@ -145,6 +196,7 @@ class BaseSession(DerivativeCalls, Generic[J]):
         charset: str | None = None,
         sheet: str | int | None = None,
         header: bool | None = None,
+        append: bool = False,
     ) -> None:
         """Assign values from a file, which the server reads. What it skips or assumes comes as Python warnings.
 
@@ -155,12 +207,14 @@ class BaseSession(DerivativeCalls, Generic[J]):
             charset: The CSV file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
             sheet: The workbook's sheet, by its name or its position from 1. Default: the one that has the columns.
             header: Whether the table has a row of headers. Default: whatever the file shows.
+            append: Add the rows to those that the inputs have.
         """
         options = {"decimal": decimal, "sheet": sheet, "header": header}
         options["names"] = ",".join(await self._resolve_names(names) or ()) or None
         query = {key: value for key, value in options.items() if value is not None}
         file = File(Path(path).read_bytes(), _MEDIA_TYPES.get(Path(path).suffix.lower(), CSV), charset)
-        emit_warnings(await self._transport.send("PATCH", f"{self._path}/tensors", file, query), UserWarning)
+        method, route = ("POST", "append") if append else ("PATCH", "tensors")
+        emit_warnings(await self._transport.send(method, f"{self._path}/{route}", file, query), UserWarning)
 
     @remote_call
     async def tensors(self, *names: Ref) -> Arrays:
@@ -213,6 +267,14 @@ class BaseSession(DerivativeCalls, Generic[J]):
         return Backward.of(reply, of, self._table.name_of)
 
     @remote_call
+    async def profile(self, of: Refs, wrt: Refs = (), **options: Unpack[CallOptions]) -> dict[str, float]:
+        """Return the seconds that each node takes by itself, the slowest first, with its gradient by any `wrt`."""
+        first, *others = as_list(of) or ()
+        fields = {"of": first, "wrt": as_list(wrt), "outputs": others, "cotangent": 1}
+        route, fields = ("backward", fields) if fields["wrt"] else ("forward", {"outputs": as_list(of)})
+        return dict((await self._request("POST", route, **fields, **options, profile=True))["profile"])
+
+    @remote_call
     async def gradients(self) -> Arrays:
         """Return the gradients that `backward(..., accumulate=True)` has accumulated."""
         reply = await self._transport.send("GET", f"{self._path}/gradients")
@@ -226,17 +288,25 @@ class BaseSession(DerivativeCalls, Generic[J]):
     # Optimizer steps
 
     @remote_call
-    async def set_optimizer(self, optimizer: Optimizer, parameters: Refs | None = None) -> None:
+    async def set_optimizer(
+        self, optimizer: Optimizer, parameters: Refs | None = None, *, name: str | None = None
+    ) -> None:
         """Set the optimizer for `parameters`, by default all trainable ones.
 
         If it replaces an optimizer of the same kind, for example to change the learning rate, the state is kept.
+        With a `name`, it is a further optimizer with its own state, which `step` and `train` choose by that name.
         """
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"an optimizer is made like gw.optim.Adam(lr=0.01), and this is {reprlib.repr(optimizer)}")
         fields = optimizer.model_dump()
         if parameters is not None:
             fields["parameters"] = as_list(parameters)
-        await self._request("PUT", "optimizer", **fields)
+        await self._request("PUT", "optimizer" if name is None else f"optimizers/{quote(name, safe='')}", **fields)
+
+    @remote_call
+    async def delete_optimizer(self, name: str) -> None:
+        """Delete a further optimizer, with its state."""
+        await self._transport.send("DELETE", f"{self._path}/optimizers/{quote(name, safe='')}")
 
     @remote_call
     async def step(
@@ -245,6 +315,7 @@ class BaseSession(DerivativeCalls, Generic[J]):
         *,
         gradients: Values | None = None,
         outputs: Refs = (),
+        optimizer: str | None = None,
         if_version: int | None = None,
         **options: Unpack[CallOptions],
     ) -> Step:
@@ -254,11 +325,11 @@ class BaseSession(DerivativeCalls, Generic[J]):
             loss: The scalar to lower.
             gradients: Gradients that were computed elsewhere, by parameter, in place of a loss.
             outputs: Other nodes to compute, before the update.
+            optimizer: The name of a further optimizer, to use in place of the main one.
             if_version: Raise `StaleError`, and change nothing, unless the session is at this version.
         """
-        reply = await self._request(
-            "POST", "step", loss=loss, gradients=gradients, outputs=as_list(outputs), if_version=if_version, **options
-        )
+        fields = {"loss": loss, "gradients": gradients, "outputs": as_list(outputs), "optimizer": optimizer}
+        reply = await self._request("POST", "step", **fields, if_version=if_version, **options)
         values = Arrays(reply["values"], self._table.name_of)
         loss_value = math.nan if loss is None else values[loss].item()
         return Step(loss_value, values, reply["gradient_norm"], reply["steps"], reply["version"])
@@ -269,7 +340,7 @@ class BaseSession(DerivativeCalls, Generic[J]):
     async def train(
         self,
         loss: Ref,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | str | None = None,
         *,
         progress: bool | None = None,
         **options: Unpack[TrainOptions],
@@ -278,7 +349,7 @@ class BaseSession(DerivativeCalls, Generic[J]):
 
         Args:
             loss: The scalar to lower.
-            optimizer: An optimizer to set first. Default: the session's current one.
+            optimizer: An optimizer to set first, or the name of a further one. Default: the session's current one.
             progress: Whether to show a progress bar. Default: only in a terminal or a notebook.
         """
         job = await BaseSession.start_training.coroutine(self, loss, optimizer, **options)
@@ -286,11 +357,15 @@ class BaseSession(DerivativeCalls, Generic[J]):
         return result
 
     @remote_call
-    async def start_training(self, loss: Ref, optimizer: Optimizer | None = None, **options: Unpack[TrainOptions]) -> J:
+    async def start_training(
+        self, loss: Ref, optimizer: Optimizer | str | None = None, **options: Unpack[TrainOptions]
+    ) -> J:
         """Start the same job as `train`, and return a handle on it at once."""
         fields = {"kind": "train", "loss": loss, **options}
         await self._add_missing(find_tensors(fields))
-        if optimizer is not None:
+        if isinstance(optimizer, str):
+            fields["optimizer"] = optimizer
+        elif optimizer is not None:
             # The options are validated first, so that a typo in them does not cost the session its old optimizer.
             Train.read(build_body(fields, self._table))
             await BaseSession.set_optimizer.coroutine(self, optimizer)
@@ -377,16 +452,35 @@ class BaseSession(DerivativeCalls, Generic[J]):
     @remote_call
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, a safetensors file for `client.load`. An existing file is replaced atomically."""
-        target = Path(path)
-        if target.is_dir():
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
-        content = await self._transport.send("GET", f"{self._path}/checkpoint")
-        partial = target.with_name(f"{target.name}.partial")
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        check_not_folder(path)
+        write_atomically(path, await self._transport.send("GET", f"{self._path}/checkpoint"))
+
+    @remote_call
+    async def export(
+        self, path: str | os.PathLike[str], outputs: Refs | None = None, *, sizes: Mapping[str, int] = {}
+    ) -> None:
+        """Write an ONNX model with the session's present values.
+
+        Args:
+            path: The file to write.
+            outputs: The nodes that the model computes. Default: those that no other node uses.
+            sizes: Named sizes to fix. The others stay free.
+        """
+        check_not_folder(path)
+        query = {"format": "onnx", "sizes": ",".join(f"{name}:{size}" for name, size in sizes.items())}
+        query |= {"outputs": ",".join(await self._resolve_names(outputs) or ())}
+        write_atomically(path, await self._transport.send("GET", f"{self._path}/graph", query=query))
+
+    @remote_call
+    async def restore(self, source: "BaseSession[Any] | os.PathLike[str] | str") -> None:
+        """Become a copy of another session, or of the checkpoint at a path, in one change and with the optimizers."""
+        body = {"from": source.id} if isinstance(source, BaseSession) else read_model_file(source)
+        async with self._transport.lock():
+            info = SessionInfo.read(await self._transport.send("POST", f"{self._path}/restore", body))
+            if isinstance(source, BaseSession):
+                self._table.names |= source._table.names
+                self._table.layers |= source._table.layers
+            self._table.replace_description(info)
 
     @remote_call
     async def fork(self, **options: Unpack[NewSessionOptions]) -> Self:
@@ -425,6 +519,8 @@ class BaseSession(DerivativeCalls, Generic[J]):
                 emit_warnings(reply)
                 self._table.add_description(SessionInfo.read(reply))
                 self._table.commit(pending)
+                if any(isinstance(x, Tensor) and not self._table.has(x) for x in entries):  # others have removed nodes
+                    self._table.add_description(SessionInfo.read(await self._transport.send("GET", self._path)))
 
     async def _resolve_names(self, refs: Refs | None) -> list[str] | None:
         """Return the nodes' names, after adding those that the session lacks. None stays None."""

@@ -23,6 +23,7 @@ from gradwire_engine.core.errors import BusyError, GradwireError
 from gradwire_server.protocol.codecs import (
     JSON,
     MSGPACK,
+    ONNX,
     SAFETENSORS,
     BodyBuffer,
     Bytes,
@@ -195,7 +196,7 @@ class Transport:
         media_type = reply.headers.get("content-type", "")
         if media_type.startswith(PROBLEM_JSON):
             raise Problem.read(decode(body, JSON)).error()
-        if reply.is_success and media_type in (MSGPACK, SAFETENSORS):
+        if reply.is_success and media_type in (MSGPACK, ONNX, SAFETENSORS):
             return decode(body, MSGPACK) if media_type == MSGPACK else body
         text = str(body, errors="replace")
         if not reply.is_success or media_type.startswith((JSON, "text/html")):

@@ -180,14 +180,16 @@ def test_a_run_that_pauses_at_every_chance_gives_the_same_steps_even_on_copied_a
     for _ in range(3):
         step(plain, "y", Feed())
         after.append(plain.read()["w"].tolist())
-    program = get_program(paused, LossStep((), paused.optimizer_state.rule, "y"), Feed())
+    program = get_program(paused, LossStep((), paused.optimizer_state.rule(), "y"), Feed())
     run = Execution(program, 3)
     token = CancelToken()
     pauses = 0
     with DEFAULT_CONTEXT.derive(token=token):
         token.request_pause(True)
         while run.completed < 3:
-            arrays = paused.program_inputs(program, Feed(), paused.optimizer_state.step_inputs())
+            arrays = paused.program_inputs(
+                program, Feed(), paused.optimizer_state.step_inputs(paused.optimizer_state.rule())
+            )
             assert run.advance(arrays, None, pausing=True) is None
             assert paused.read()["w"].tolist() == after[run.completed]
             pauses += 1

@@ -97,7 +97,7 @@ def test_the_stages_of_a_step_with_a_loop_and_a_sparse_table():
     values = {"w": np.eye(4), "i": np.array([1, 7])}
     model = build_model("sum(loop.h)", values, nodes=[table, *formulas(rows="table[i]"), loop])
     model.set_optimizer(SGD(lr=0.1))
-    stages = explain(model, LossStep((), model.optimizer_state.rule, "y"), Feed())
+    stages = explain(model, LossStep((), model.optimizer_state.rule(), "y"), Feed())
     for text in ("length=5, reverse=True)", "  yield v", "require_finite v", "update v"):
         assert text in stages.primitives
     for text in ("loop:\n", "  matmul(", "resident:table[t"):

@@ -98,7 +98,7 @@ def test_rows_of_any_shape_are_updated_in_place(row, count, rng):
 def test_a_step_needs_no_memory_of_the_table_s_size():
     model = model_with("sum(table[ids]^2)", True, np.ones((100_000, 3)))
     model.set_optimizer(optimizers.Adam())
-    assert get_program(model, LossStep((), model.optimizer_state.rule, "y"), Feed()).arena_size < 4096
+    assert get_program(model, LossStep((), model.optimizer_state.rule(), "y"), Feed()).arena_size < 4096
 
 
 def test_a_table_grows_from_its_init_and_keeps_its_state():

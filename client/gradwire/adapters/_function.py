@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from gradwire._options import Refs
 from gradwire._requests import as_list
-from gradwire._serialization import Ref
 from gradwire._session import Session
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.errors import GraphError, quote, unknown_name_error
 from gradwire_engine.core.tensor import Tensor
+from gradwire_server.protocol.serialization import Ref
 
 T = TypeVar("T")
 

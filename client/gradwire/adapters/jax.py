@@ -8,10 +8,10 @@ import numpy as np
 
 from gradwire._dependencies import optional_imports
 from gradwire._options import Refs
-from gradwire._serialization import Ref
 from gradwire._session import Session
 from gradwire.adapters._function import NodeFunction
 from gradwire_engine.core.dtypes import Array
+from gradwire_server.protocol.serialization import Ref
 
 with optional_imports("gradwire.adapters.jax", package="jax"):
     import jax

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from gradwire import input
 from gradwire._options import Refs
-from gradwire._serialization import Ref
 from gradwire._session import Session
 from gradwire.adapters._function import NodeFunction
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.sizes import format_shape, shape_error
+from gradwire_server.protocol.serialization import Ref
 
 if TYPE_CHECKING:
     from scipy.optimize import NonlinearConstraint

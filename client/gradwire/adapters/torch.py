@@ -1,21 +1,65 @@
-"""A session's node as a differentiable function in a PyTorch model."""
+"""A session's node as a differentiable function in a PyTorch model, and a PyTorch model as a session."""
 
+import inspect
+import re
 import secrets
-from collections.abc import Callable
-from typing import Any
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Unpack
 
+from gradwire._client import Client
 from gradwire._dependencies import optional_imports
-from gradwire._options import Refs
-from gradwire._serialization import Ref
+from gradwire._options import LoadOptions, Refs
 from gradwire._session import Session
 from gradwire.adapters._function import NodeFunction
 from gradwire_engine.core.dtypes import Array
 from gradwire_server.protocol.problems import NotFoundError
+from gradwire_server.protocol.serialization import Ref
 
 with optional_imports("gradwire.adapters.torch", package="torch"):
     import torch
 
-__all__ = ["function"]
+__all__ = ["function", "load"]
+
+
+def load(
+    client: Client,
+    module: torch.nn.Module,
+    *examples: torch.Tensor,
+    outputs: Sequence[str] = ("output",),
+    dynamic_shapes: Any = None,
+    **options: Unpack[LoadOptions],
+) -> Session:
+    """Open a session on a module in evaluation mode, by way of `torch.onnx.export`.
+
+    Args:
+        client: The client whose server is to hold the session.
+        module: Its parameters keep their names, and those that it has frozen stay so unless `trainable` is given.
+        examples: A value for each argument of its `forward`, with at least two rows. The inputs get those names.
+        outputs: The names for its results.
+        dynamic_shapes: The sizes that stay free, as `torch.export` takes them. Default: each first axis, as "batch".
+    """
+    with optional_imports("gradwire.adapters.torch.load", package="onnxscript"):
+        import onnxscript  # noqa: F401 - PyTorch's exporter needs it
+
+    names = list(inspect.signature(module.forward).parameters)[: len(examples)]
+    shapes = [{0: "batch"} if x.ndim else None for x in examples] if dynamic_shapes is None else dynamic_shapes
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        # The optimizer would fold weights together, which loses their names.
+        settings = {"input_names": names, "output_names": outputs, "dynamic_shapes": shapes, "optimize": False}
+        program = torch.onnx.export(module.eval(), examples, **settings, dynamo=True, verbose=False)
+    finally:
+        for part, is_training in modes:
+            part.training = is_training
+    if options.get("trainable") is None:
+        weights = module.named_parameters(remove_duplicate=False)
+        exported = program.model.graph.initializers
+        options["trainable"] = [re.sub(r"[^\w.]", "_", k) for k, x in weights if x.requires_grad and k in exported]
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(path := Path(folder, "model.onnx"), external_data=False)
+        return client.load(path, **options)
 
 
 def function(session: Session, of: Ref, inputs: Refs, *, training: bool = False) -> Callable[..., torch.Tensor]:

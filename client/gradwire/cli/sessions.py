@@ -8,7 +8,7 @@ import click
 from gradwire._client import connect
 from gradwire.cli.options import PATH, json_option, url_option
 from gradwire.cli.output import print_result, report_errors
-from gradwire_engine.core.errors import unknown_name_error
+from gradwire_engine.core.errors import GraphError, unknown_name_error
 
 
 @click.command()
@@ -43,26 +43,34 @@ def delete(ids: Sequence[str], url: str, as_json: bool) -> None:
 @click.command()
 @click.argument("session_id", metavar="ID")
 @click.argument("file", type=PATH)
+@click.option("--output", "outputs", metavar="NODE", multiple=True, help="A node that the ONNX model computes.")
 @url_option
 @json_option
 @report_errors
-def save(session_id: str, file: Path, url: str, as_json: bool) -> None:
-    """Save a session as a checkpoint, which is a safetensors file."""
+def save(session_id: str, file: Path, outputs: Sequence[str], url: str, as_json: bool) -> None:
+    """Save a session as a checkpoint, which is a safetensors file, or as an ONNX model if FILE ends in .onnx."""
+    is_onnx = file.suffix.lower() == ".onnx"
+    if outputs and not is_onnx:
+        raise GraphError("--output is for an .onnx file")
     with connect(url) as client:
-        client.attach(session_id).save(file)
+        if is_onnx:
+            client.attach(session_id).export(file, outputs)
+        else:
+            client.attach(session_id).save(file)
     print_result({"id": session_id, "file": str(file)}, "", as_json)
 
 
 @click.command()
 @click.argument("file", type=PATH)
 @click.option("--id", "session_id", show_default="a random one", help="The new session's id.")
+@click.option("--trainable", metavar="NAMES", help="An ONNX model's parameters to train, such as 'head.*,bias'.")
 @url_option
 @json_option
 @report_errors
-def load(file: Path, session_id: str | None, url: str, as_json: bool) -> None:
-    """Open a session from a checkpoint, and print its id."""
+def load(file: Path, session_id: str | None, trainable: str | None, url: str, as_json: bool) -> None:
+    """Open a session from a checkpoint or an .onnx file, and print its id."""
     with connect(url) as client:
-        session = client.load(file, id=session_id)
+        session = client.load(file, id=session_id, trainable=trainable)
     print_result({"id": session.id}, session.id, as_json)
 
 

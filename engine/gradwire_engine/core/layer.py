@@ -9,16 +9,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Self, dataclass_transform, get_type_hints
 
 from gradwire_engine.core.dtypes import DType
-from gradwire_engine.core.errors import GraphError
-from gradwire_engine.core.initializers import Initializer
+from gradwire_engine.core.errors import GraphError, unknown_name_error
+from gradwire_engine.core.initializers import AnyInitializer, Initializer, Ones, Zeros
 from gradwire_engine.core.leaves import LayerParameter
 from gradwire_engine.core.operation import Attributes, Operation, RecordedCall, Result, make_attribute_schema
 from gradwire_engine.core.scope import current_scope
-from gradwire_engine.core.sizes import Size, format_shape, shape_error
+from gradwire_engine.core.sizes import Size, concrete_shape, format_shape, shape_error
 from gradwire_engine.core.tensor import Tensor
 
 LAYERS: dict[str, type["Layer"]] = {}
 """Every layer by its name. Defining a subclass of `Layer` adds to it, as importing the package `nn` does."""
+
+_COMMON_ATTRIBUTES = "init", "requires_grad"
 
 # These arguments of PyTorch's layers do not exist here, and get a message that says why.
 _TORCH_ONLY_ARGUMENTS = {
@@ -52,8 +54,8 @@ class _LayerOperation(Operation):
         hints = get_type_hints(self._layer, include_extras=True)
         fields = {
             field.name: (hints[field.name], ... if field.default is dataclasses.MISSING else field.default)
-            for field in dataclasses.fields(self._layer)
-            if field.name not in Layer.__dataclass_fields__
+            for field in sorted(dataclasses.fields(self._layer), key=lambda field: field.name in _COMMON_ATTRIBUTES)
+            if field.name in _COMMON_ATTRIBUTES or field.name not in Layer.__dataclass_fields__
         }
         return make_attribute_schema(self.name, fields)
 
@@ -77,6 +79,9 @@ class Layer(_DataclassBase):
     """Whether PyTorch's layer of this name has one more argument in front, for the input's size."""
 
     name: str | None = dataclasses.field(default=None, kw_only=True)
+    init: AnyInitializer | dict[str, AnyInitializer] | None = dataclasses.field(default=None, kw_only=True)
+    """One initializer for `weight` and all else that starts at random, if it can fill them; or one by each name."""
+    requires_grad: bool = dataclasses.field(default=True, kw_only=True)
     parameters: dict[str, Tensor] = dataclasses.field(default_factory=dict, init=False, repr=False)
     declaration: object = dataclasses.field(default=None, init=False, repr=False)
     """The JSON node that built this layer, if one did."""
@@ -115,10 +120,10 @@ class Layer(_DataclassBase):
         fields = self.operation.attributes.model_fields
         return {name: getattr(self, name) for name, field in fields.items() if getattr(self, name) != field.default}
 
-    def parameter(self, name: str, shape: Sequence[Size], init: Initializer, dtype: DType, **options: bool) -> Tensor:
+    def parameter(self, name: str, shape: Sequence[Size], init: Initializer, dtype: DType, **options: object) -> Tensor:
         """Return the layer's parameter of this name, and declare it if this is its first use.
 
-        `options` may set the parameter's `requires_grad` and `sparse`.
+        `options` may set other fields of `LayerParameter`.
         """
         scope = current_scope()
         if scope.phase == "expanding":
@@ -128,7 +133,8 @@ class Layer(_DataclassBase):
                 raise shape_error(
                     f"its {name} would have shape {format_shape(shape)}, but a parameter's sizes must be fixed"
                 )
-            leaf = LayerParameter.read({"shape": shape, "dtype": dtype, "init": init, **options})
+            fields = {"init": self._initializer(name, shape, init), "requires_grad": self.requires_grad, **options}
+            leaf = LayerParameter.read({"shape": shape, "dtype": dtype, **fields})
             self.parameters[name] = leaf.tensor(None)
         if self.parameters[name].shape != tuple(shape):
             raise shape_error(
@@ -136,6 +142,18 @@ class Layer(_DataclassBase):
                 f"but needs {format_shape(shape)}"
             )
         return self.parameters[name]
+
+    def _initializer(self, name: str, shape: Sequence[Size], default: Initializer) -> Initializer:
+        if isinstance(self.init, dict):
+            return self.init.get(name, default)
+        if self.init is None or (name != "weight" and isinstance(default, Zeros | Ones)):
+            return default
+        if len(shape) < 2 and name != "weight":
+            try:
+                self.init.check(concrete_shape(shape))
+            except GraphError:  # It needs a matrix, and this is a bias.
+                return default
+        return self.init
 
     def update_statistic(self, name: str, update: Callable[[Tensor], Tensor]) -> Tensor:
         """Update a parameter that no optimizer moves, such as a running mean, and return its new value.
@@ -152,7 +170,10 @@ class Layer(_DataclassBase):
         if named_inputs:
             raise TypeError(f"{self.operation.name} has no input {next(iter(named_inputs))!r}")
         body = functools.partial(self.operation.body, self)
-        return RecordedCall(self.operation, body, arguments, self.settings(), self.parameters, self.name).record()
+        result = RecordedCall(self.operation, body, arguments, self.settings(), self.parameters, self.name).record()
+        if isinstance(self.init, dict) and (unknown := self.init.keys() - self.parameters.keys()):
+            raise unknown_name_error("parameter", min(unknown), self.parameters)
+        return result
 
 
 def _fits_torch_signature(

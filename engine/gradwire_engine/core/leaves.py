@@ -129,6 +129,9 @@ class Parameter(Leaf):
 class LayerParameter(Parameter):
     """A parameter that a layer declares. It has no node of its own in a document."""
 
+    zero_row: int | None = None
+    """A row that starts as zeros, whatever `init` draws."""
+
 
 class ConstantLeaf(Leaf):
     """A value that never changes."""

@@ -47,7 +47,7 @@ class StrictSchema(_Schema):
         if isinstance(given, list):
             return given or {}
         if isinstance(given, MAPPINGS):
-            known = cls.__pydantic_fields__
+            known = _field_names(cls)
             repairs = _container_repairs(cls)
             for key, value in given.items():
                 if key not in known:
@@ -95,6 +95,12 @@ def _as_list_of_pairs(value: object) -> object:
 
 def _as_object(value: object) -> object:
     return {} if isinstance(value, list) and not value else value
+
+
+@functools.cache
+def _field_names(schema: type[BaseModel]) -> dict[str, None]:
+    """Return the fields as callers spell them. One that is a keyword of Python has an alias."""
+    return {field.alias or name: None for name, field in schema.__pydantic_fields__.items()}
 
 
 @functools.cache
@@ -151,6 +157,8 @@ def _describe_expected(fault: ErrorDetails) -> str:
         return "an object"
     if fault["type"] in ("tuple_type", "list_type", "is_instance_of", "sequence_str"):
         return "a list"
+    if fault["type"] == "string_pattern_mismatch" and "(,|$)" in fault["ctx"]["pattern"]:
+        return "a list that is separated by commas, such as rows=1,2 or sizes=batch:1,time:64"
     if fault["type"] == "string_pattern_mismatch":
         return "up to 128 ASCII letters, digits, _, . and -, with no . or - in front"
     if fault["type"] == "int_parsing_size":

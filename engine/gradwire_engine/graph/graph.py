@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import hashlib
 from collections import ChainMap
-from collections.abc import Container, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, MutableMapping, Sequence
 from typing import TypeVar, cast
 
 from gradwire_engine.core.arrays import read_array, restore_dropped_axes
 from gradwire_engine.core.context import building, current_context
 from gradwire_engine.core.dtypes import Array, FloatType
-from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, attach_node
+from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, attach_node, quote, suggestion
 from gradwire_engine.core.layer import Layer
 from gradwire_engine.core.leaves import ConstantLeaf, Leaf, is_trainable
 from gradwire_engine.core.operation import RecordedOp, Result, deprecation_warnings
@@ -118,13 +119,28 @@ class Graph:
             raise GraphError("only a parameter that is declared by itself, or an Embedding's weight, can grow")
         return graph
 
-    def read_values(self, values: Mapping[str, object], batch: Container[str] = ()) -> dict[str, Array]:
-        """Validate a caller's values for inputs and parameters. Those named in `batch` may hold many points."""
+    def with_changed_nodes(self, nodes: Sequence[object], deleted: Container[str] = ()) -> Graph:
+        """Return the graph rebuilt as one part, with these nodes in place of those of their names, or else added."""
+        new = {declaration.name for declaration in read_declarations(nodes, self.functions)}
+        kept = [node for node in self.nodes() if node["name"] not in new and node["name"] not in deleted]
+        return Graph([*kept, *nodes], self.dtype)
+
+    def match_parameters(self, patterns: Iterable[str]) -> tuple[str, ...]:
+        """Replace each name with a `*` by the trainable parameters that it matches."""
+        return match_names(patterns, self.trainable, "trainable parameter")
+
+    def read_values(
+        self, values: Mapping[str, object], batch: Container[str] = (), *, for_one_call: bool = False
+    ) -> dict[str, Array]:
+        """Validate a caller's values for inputs and parameters, or for one call also for computed nodes.
+
+        Those named in `batch` may hold many points.
+        """
         arrays = {}
         for name, value in values.items():
             leaf = self[name]
             try:
-                if name not in self.leaves or isinstance(leaf.node.op, ConstantLeaf):
+                if not (name in self.leaves or for_one_call) or isinstance(leaf.node.op, ConstantLeaf):
                     kind = "a constant" if name in self.leaves else "computed"
                     detail = f"it is {kind}, and only an input or a parameter takes a value"
                     raise GraphError(detail, code="not_assignable")
@@ -187,6 +203,22 @@ class Graph:
         structure = replace_values(fields, lambda name: namespace.leaf_values[name].shape)
         self.digest = hashlib.blake2b(repr([self.digest, structure]).encode(), digest_size=16).digest()
         return part
+
+
+def match_names(patterns: Iterable[str], names: Collection[str], noun: str, *, exact: bool = False) -> tuple[str, ...]:
+    """Replace each pattern, in which `*` stands for any text, by the names that it matches. It must match some.
+
+    With `exact`, a plain name must be among them too.
+    """
+    found: list[str] = []
+    for pattern in patterns:
+        if "*" not in pattern and (not exact or pattern in names):
+            found.append(pattern)
+        elif matches := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
+            found += matches
+        else:
+            raise GraphError(f"no {noun} matches {quote(pattern)}{suggestion(pattern, names)}", code="unknown_node")
+    return tuple(dict.fromkeys(found))
 
 
 def _declared_op(node: Node, op_by_node_name: Mapping[str, str]) -> str:

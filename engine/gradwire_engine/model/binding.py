@@ -23,7 +23,7 @@ class Dependencies:
     """The parts of a graph that a query depends on."""
 
     leaves: tuple[str, ...]
-    """The leaves whose values the query needs."""
+    """The leaves whose values the query needs, and the computed nodes for which the call brings values, in order."""
     shape_only: tuple[str, ...]
     """The leaves that it differentiates by but never uses. Their gradients are zeros, which need only a shape."""
     sizes: tuple[str, ...]
@@ -55,9 +55,20 @@ class Binding(NamedTuple):
     minibatch: Minibatch | None = None
 
 
-def find_dependencies(graph: Graph, computed: Sequence[str], wrt: Sequence[str]) -> Dependencies:
-    nodes = toposort([graph[name] for name in computed])
+def find_dependencies(
+    graph: Graph, computed: Sequence[str], wrt: Sequence[str], replaced: Sequence[str] = ()
+) -> Dependencies:
+    """`replaced` are the computed nodes that the call gives values. One with other results is still computed."""
+    given, roots = {graph[name]: name for name in replaced}, [graph[name] for name in computed]
+    nodes = toposort(roots, stop=lambda node: len(node.outputs) == 1 and node.outputs[0] in given)
     leaves = {str(node.outputs[0].name): None for node in nodes if isinstance(node.op, Leaf)}
+    if given:
+        used = {*roots, *(x for node in nodes for x in node.inputs)}
+        leaves |= {given[x]: None for x in sorted(used.intersection(given), key=lambda x: x.node.serial)}
+        for name in wrt:
+            if name not in graph.leaves and graph[name] not in used:
+                detail = "it matters only to nodes for which the call brings values"
+                raise attach_node(name, GraphError(detail, code="not_differentiable"))
     shape_only = tuple(name for name in wrt if name in graph.leaves and name not in leaves)
     sizes = {size for node in nodes if isinstance(node.op, RecordedOp) for size in node.op.sizes}
     sizes |= {size for name in shape_only for size in graph[name].shape if isinstance(size, str)}
@@ -125,4 +136,4 @@ def _infer_sizes(
 def named_extents(leaf: Tensor, array: Array) -> list[tuple[str, int]]:
     """Pair each named size in a leaf's shape with the length of that axis in `array`."""
     pairs = zip(leaf.shape, array.shape, strict=True)
-    return [(size, extent) for size, extent in pairs if isinstance(size, str) and size != UNKNOWN]
+    return [(size, extent) for size, extent in pairs if isinstance(size, str) and size.isidentifier()]

@@ -21,7 +21,9 @@ _MAX_RECENT_PROGRAMS = 16
 _LARGE_ARENA = 16 << 20
 
 # The keys hold a graph's digest, not the graph, so sessions with the same structure share their programs.
-_dependencies = Cache[tuple[bytes, Query[Any]], Dependencies](1 << 18, lambda found: max(256, len(found.leaves)))
+_dependencies = Cache[tuple[bytes, Query[Any], tuple[str, ...]], Dependencies](
+    1 << 18, lambda found: max(256, len(found.leaves))
+)
 _programs = Cache[tuple[bytes, Query[Any], Binding], Program](
     _CACHE_BYTES, lambda program: max(_CACHE_BYTES // _MAX_PROGRAMS, program.weight)
 )
@@ -54,7 +56,7 @@ def get_program(
     model: Model, query: Query[Any], feed: Feed, extras: Extras = NO_EXTRAS, minibatch: Minibatch | None = None
 ) -> Program:
     """Return the cached program for this call, or trace and compile one."""
-    dependencies = get_dependencies(model.graph, query)
+    dependencies = get_dependencies(model.graph, query, feed)
     binding = bind(model, dependencies, feed, extras)._replace(minibatch=minibatch)
     key = model.graph.digest, query, binding
     if (program := _programs.get(key)) is None:
@@ -71,20 +73,21 @@ def get_program(
 def explain(model: Model, query: Query[Any], feed: Feed) -> StageListings:
     """Compile a call without running it, and return the compiler's stages as text."""
     binding = get_binding(model, query, feed)
-    trace = Trace(model.graph, get_dependencies(model.graph, query), binding)
+    trace = Trace(model.graph, get_dependencies(model.graph, query, feed), binding)
     with use_scope(trace.scope):
         return format_stages(trace.plan(query), binding.vectors)
 
 
 def get_binding(model: Model, query: Query[Any], feed: Feed) -> Binding:
-    return bind(model, get_dependencies(model.graph, query), feed)
+    return bind(model, get_dependencies(model.graph, query, feed), feed)
 
 
-def get_dependencies(graph: Graph, query: Query[Any]) -> Dependencies:
+def get_dependencies(graph: Graph, query: Query[Any], feed: Feed | None = None) -> Dependencies:
     """Validate a query against a graph, and find what it depends on. The result is cached."""
-    key = graph.digest, query
+    replaced = tuple(name for name in (feed.inputs if feed else ()) if name not in graph.leaves)
+    key = graph.digest, query, replaced
     if (found := _dependencies.get(key)) is None:
         require_blocking()
         query.validate(graph)
-        _dependencies[key] = found = find_dependencies(graph, query.computed(), query.variables())
+        _dependencies[key] = found = find_dependencies(graph, query.computed(), query.variables(), replaced)
     return found

@@ -24,18 +24,24 @@ class Slot(NamedTuple):
     source: Literal["resident", "given", "state", "dirty", "call"]
     name: str
     part: str = ""
+    optimizer: str = ""
+    """For state, the name of the optimizer that it belongs to. The default optimizer has none."""
 
 
 RANDOM_KEY = Slot("call", "key")
 MINIBATCH_ROWS = Slot("call", "rows")
 COTANGENT = Slot("call", "cotangent")
-LEARNING_RATE = Slot("call", "rate")
 SCHEDULE_POSITION = Slot("call", "position")
 SCHEDULE_FACTOR = Slot("state", "", "schedule_factor")
 
 Extras: TypeAlias = Mapping[Slot, Array]
 """The arrays of the "call" slots that a query uses."""
 NO_EXTRAS: Extras = {}
+
+
+def rate_slot(group: int | None) -> Slot:
+    """The learning rate of one of an optimizer's groups, or with None its own."""
+    return Slot("call", "rate", "" if group is None else f"group {group}")
 
 
 def tangent_slot(name: str) -> Slot:

@@ -9,7 +9,7 @@ from gradwire_engine.core.context import require_blocking
 from gradwire_engine.core.dtypes import ITEMSIZE, Array
 from gradwire_engine.core.errors import GraphError, errors_at
 from gradwire_engine.core.initializers import Initializer
-from gradwire_engine.core.leaves import Parameter
+from gradwire_engine.core.leaves import LayerParameter, Parameter
 from gradwire_engine.core.memory import MemoryReservation, allocate, pad_rows
 from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Tensor
@@ -34,6 +34,8 @@ def initial_values(graph: Graph, leaves: Mapping[str, Tensor], seed: int) -> dic
             with errors_at(name):
                 values[name] = allocate(concrete_shape(tensor.shape), tensor.dtype)
             _draw(values[name], 0, leaf.init, seed, name)
+            if isinstance(leaf, LayerParameter) and leaf.zero_row is not None:
+                values[name][leaf.zero_row] = 0
     return values
 
 

@@ -4,30 +4,28 @@ Any number of threads may read a model at once. The caller must keep a change ap
 Arrays are copy-on-write: one that is shared with a tape, a fork or a reply is frozen, and a step copies it first.
 """
 
-import copy
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradwire_engine.codegen.machine import VectorUnit
 from gradwire_engine.compiler.program import Program
-from gradwire_engine.core.arrays import SparseGradient
+from gradwire_engine.core.arrays import SparseGradient, read_array
 from gradwire_engine.core.context import require_blocking
-from gradwire_engine.core.dtypes import Array
-from gradwire_engine.core.errors import GraphError, attach_node, errors_at
-from gradwire_engine.core.leaves import Parameter
-from gradwire_engine.core.memory import check_model_bytes, copy_array, freeze, pad_rows, zeros
+from gradwire_engine.core.dtypes import DTYPE_NAMES, Array
+from gradwire_engine.core.errors import GraphError, attach_node, errors_at, quote
+from gradwire_engine.core.leaves import ConstantLeaf, Parameter
+from gradwire_engine.core.memory import check_model_bytes, copy_array, freeze, zeros
+from gradwire_engine.core.sizes import shapes_differ
 from gradwire_engine.core.tensor import Tensor
-from gradwire_engine.graph.graph import Graph
+from gradwire_engine.graph.graph import Graph, match_names
 from gradwire_engine.model.dirty_rows import DirtyRows
-from gradwire_engine.model.feed import LEARNING_RATE, RANDOM_KEY, SCHEDULE_POSITION, Extras, Feed, Slot
-from gradwire_engine.model.gradients import Gradient, add_gradients, pad_gradient
+from gradwire_engine.model.feed import RANDOM_KEY, Extras, Feed, Slot
 from gradwire_engine.model.initialization import grow_table, initial_bytes, initial_values
+from gradwire_engine.model.optimizer_state import DEFAULT, OptimizerState, UpdateRule, check_trainable
 from gradwire_engine.model.settings import CallSettings
 from gradwire_engine.nn.optimizers import Optimizer
 from gradwire_engine.runtime.remote import RemoteExecutor
@@ -46,105 +44,6 @@ class Backend(NamedTuple):
     executor: RemoteExecutor | None = None
     vectors: VectorUnit | None = None
     """The vector registers to compile for. The default is this machine's."""
-
-
-@dataclass(frozen=True)
-class UpdateRule:
-    """An optimizer as part of a program's cache key.
-
-    The key leaves out the learning rate. The rate is an input of the program, so changing it compiles nothing.
-    """
-
-    optimizer: Optimizer = field(compare=False)
-    key: str
-
-    def parameters(self, graph: Graph) -> tuple[str, ...]:
-        """Return the names of the parameters that the optimizer updates."""
-        chosen = self.optimizer.parameters
-        return graph.trainable if chosen is None else tuple(dict.fromkeys(chosen))
-
-
-class OptimizerState:
-    """The optimizer, its arrays and counters, and the gradients that have accumulated for the next step."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        self.schedule_start = 0
-        """The value of `steps` when the present schedule began."""
-        self.arrays: dict[Slot, Array] = {}
-        self.accumulated: dict[str, Gradient] = {}
-        self.accumulations = 0
-        """How many backward calls have accumulated since the last step."""
-        self._rule: UpdateRule | None = None
-
-    @property
-    def optimizer(self) -> Optimizer | None:
-        return self._rule.optimizer if self._rule else None
-
-    @property
-    def rule(self) -> UpdateRule:
-        if self._rule is None:
-            raise GraphError(
-                'the session has no optimizer; set one first, such as {"kind": "adam"}', code="no_optimizer"
-            )
-        return self._rule
-
-    @property
-    def schedule_position(self) -> int:
-        return self.steps - self.schedule_start
-
-    def step_inputs(self) -> dict[Slot, Array]:
-        """Return the scalars that a step's program takes."""
-        return {
-            LEARNING_RATE: np.array(self.rule.optimizer.lr, np.float64),
-            SCHEDULE_POSITION: np.array(self.schedule_position, np.float64),
-        }
-
-    def set_optimizer(self, optimizer: Optimizer) -> None:
-        """An optimizer of the same kind keeps its arrays, and an unchanged schedule keeps its position."""
-        earlier = self.optimizer
-        if earlier is None or earlier.kind != optimizer.kind:
-            self.arrays = {}
-        if earlier is None or (earlier.kind, earlier.schedule) != (optimizer.kind, optimizer.schedule):
-            self.schedule_start = self.steps
-        self._rule = UpdateRule(optimizer, optimizer.model_dump_json(exclude={"lr"}))
-
-    def accumulate(self, gradients: Mapping[str, Gradient]) -> None:
-        # The dictionary is replaced, not updated, because a fork or a reply may share the old one.
-        totals = dict(self.accumulated)
-        for name, gradient in gradients.items():
-            totals[name] = add_gradients(totals[name], gradient) if name in totals else gradient
-        self.accumulated = totals
-        self.accumulations += 1
-
-    def count_steps(self, steps: int) -> None:
-        self.steps += steps
-        self.accumulations = 0
-
-    @contextmanager
-    def rollback_on_error(self) -> Iterator[None]:
-        """If the block fails before it has counted a step, drop the arrays that it allocated for a first step."""
-        steps, count = self.steps, len(self.arrays)
-        try:
-            yield
-        except BaseException:
-            while self.steps == steps and len(self.arrays) > count:
-                self.arrays.popitem()
-            raise
-
-    def fork(self) -> "OptimizerState":
-        fork = copy.copy(self)
-        fork.arrays = {slot: freeze(array) for slot, array in self.arrays.items()}
-        return fork
-
-    def grow(self, rows: Mapping[str, int]) -> None:
-        """Give the tables' new rows zeros, in the optimizer's arrays and in the accumulated gradients."""
-        arrays = {slot: pad_rows(x, rows[slot.name]) for slot, x in self.arrays.items() if slot.name in rows and x.ndim}
-        gradients = {
-            name: pad_gradient(g, (rows[name], *g.shape[1:])) for name, g in self.accumulated.items() if name in rows
-        }
-        self.arrays = self.arrays | arrays
-        self.accumulated = self.accumulated | gradients
 
 
 class Model:
@@ -191,8 +90,9 @@ class Model:
 
     def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
         """Return resident tensors, by default all parameters. Later changes to the model do not affect them."""
-        if names is None:
-            names = [name for name, leaf in self.graph.leaves.items() if isinstance(leaf.node.op, Parameter)]
+        if names is None or any("*" in name for name in names):
+            parameters = [name for name, leaf in self.graph.leaves.items() if isinstance(leaf.node.op, Parameter)]
+            names = parameters if names is None else match_names(names, parameters, "parameter")
         for name in names:
             if self.graph[name].name not in self.tensors:
                 reason = "has no resident value" if name in self.graph.leaves else "is computed; ask forward for it"
@@ -217,9 +117,48 @@ class Model:
         self.graph = graph
         self.recent_programs = {}
 
-    def assign(self, values: Mapping[str, object]) -> None:
+    def with_graph(self, graph: Graph) -> "Model":
+        """Return a model on another graph, with each tensor that still fits, and its optimizers' state for those."""
+        kept = {
+            name: freeze(x)
+            for name, x in self.tensors.items()
+            if (leaf := graph.leaves.get(name)) is not None
+            and not isinstance(leaf.node.op, ConstantLeaf)
+            and x.dtype == leaf.dtype
+            and not shapes_differ(leaf.shape, x.shape)
+        }
+        model = Model(graph, self.seed, self.backend, tensors=dict(kept))
+        model._initialize(graph, {name: leaf for name, leaf in graph.leaves.items() if name not in kept})
+        model.optimizer_state = state = self.optimizer_state.fork()
+        state.keep_only(kept.keys() & set(graph.trainable))
+        for name, rule in state.rules.items():
+            try:
+                rule.check(graph)
+            except GraphError as error:
+                error.detail += f"; the optimizer {quote(name) + ' ' if name else ''}lists it, so set that anew first"
+                raise
+        return model
+
+    def become(self, other: "Model") -> None:
+        """Take the whole state of a model that nothing else uses."""
+        self.check_growth(other.nbytes + self.attached_bytes - self.nbytes)
+        state = other.optimizer_state
+        # Another process may have sent the arrays, in memory that kernels cannot use.
+        tensors = {name: read_array(freeze(x), DTYPE_NAMES[x.dtype]) for name, x in other.tensors.items()}
+        state.arrays = {slot: read_array(freeze(x), DTYPE_NAMES[x.dtype]) for slot, x in state.arrays.items()}
+        self.graph, self.seed, self.optimizer_state = other.graph, other.seed, state
+        self.tensors, self._tensor_bytes, self._dirty_rows = {}, 0, {}
+        self._replace_tensors(tensors)
+
+    def assign(self, values: Mapping[str, object], forgotten_rows: Mapping[str, Array] = {}) -> None:
+        """The optimizers lose their state for `forgotten_rows`."""
         arrays = self.graph.read_values(values)
         self.check_growth(self._growth(arrays))
+        if forgotten_rows:
+            self.optimizer_state.forget_rows(forgotten_rows)
+        self._replace_tensors(arrays)
+
+    def _replace_tensors(self, arrays: Mapping[str, Array]) -> None:
         self._put_tensors(arrays)
         self.assignments += 1
         self.recent_programs = {}
@@ -240,15 +179,13 @@ class Model:
         self.graph = graph
         self.recent_programs = {}
 
-    def set_optimizer(self, optimizer: Optimizer) -> None:
-        self.check_trainable(optimizer.parameters or ())
-        self.optimizer_state.set_optimizer(optimizer)
+    def set_optimizer(self, optimizer: Optimizer, name: str = DEFAULT) -> None:
+        rule = UpdateRule.of(optimizer, name)
+        rule.check(self.graph)
+        self.optimizer_state.set_optimizer(rule)
 
     def check_trainable(self, names: Sequence[str]) -> None:
-        trainable = set(self.graph.trainable)
-        for name in names:
-            if self.graph[name].name not in trainable:
-                raise attach_node(name, GraphError("it is not a trainable parameter", code="not_trainable"))
+        check_trainable(self.graph, names)
 
     def check_growth(self, growth: int) -> None:
         """Raise if this many more bytes would take the model past its limit."""
@@ -275,9 +212,8 @@ class Model:
         else:
             key = _fresh_keys.getrandbits(63), 0
         mode = training if call.training is None else call.training
-        return Feed(
-            self.graph.read_values(call.inputs, call.batch), mode, key, {}, call.check_finite, tuple(call.batch)
-        )
+        inputs = self.graph.read_values(call.inputs, call.batch, for_one_call=True)
+        return Feed(inputs, mode, key, {}, call.check_finite, tuple(call.batch))
 
     def program_inputs(self, program: Program, feed: Feed, extras: Extras) -> dict[Slot, Array]:
         """Return the array for each of a program's slots. An array that the program writes is first made writable."""

@@ -173,7 +173,7 @@ def resolve_wrt(graph: Graph, wrt: Sequence[str] | None) -> tuple[str, ...]:
     """Return the nodes to differentiate by, without repeats. The default is the trainable parameters."""
     if wrt is None and not graph.trainable:
         raise GraphError("the graph has no trainable parameters; name nodes in wrt", code="no_parameters")
-    return graph.trainable if wrt is None else tuple(dict.fromkeys(wrt))
+    return graph.trainable if wrt is None else graph.match_parameters(wrt)
 
 
 def used_parameters(graph: Graph, *names: str) -> tuple[str, ...]:

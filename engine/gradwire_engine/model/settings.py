@@ -9,11 +9,12 @@ from gradwire_engine.core.arrays import TensorData
 from gradwire_engine.core.validation import StrictSchema
 
 Seed: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
+OptimizerName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$")]
 
 
 class CallSettings(StrictSchema):
     inputs: dict[str, TensorData] = Field(default_factory=dict)
-    """Values for this call alone. They may stand in for parameters too."""
+    """Values for this call alone. They may stand in for parameters and computed nodes too."""
     training: bool | None = None
     """Turns on dropout and batch statistics. Default: true for step, train and accumulate, else false."""
     seed: Seed | None = None

@@ -21,7 +21,8 @@ from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.feed import SCHEDULE_FACTOR, Slot
 from gradwire_engine.model.gradients import read_gradient
 from gradwire_engine.model.model import Backend, Model
-from gradwire_engine.model.settings import Seed
+from gradwire_engine.model.optimizer_state import DEFAULT
+from gradwire_engine.model.settings import OptimizerName, Seed
 from gradwire_engine.nn.optimizers import AnyOptimizer
 
 Counter: TypeAlias = Annotated[int, Field(ge=0, lt=2**53)]
@@ -29,7 +30,12 @@ Counter: TypeAlias = Annotated[int, Field(ge=0, lt=2**53)]
 DECLARED = "gradwire/declared/"
 """The prefix for the value that a leaf was declared with, where that may differ from its present value."""
 _ACCUMULATED = "gradwire/accumulated/"
-_OPTIMIZER = "gradwire/optimizer/"
+_OPTIMIZER, _NAMED_OPTIMIZER = "gradwire/optimizer/", "gradwire/optimizers/"
+
+
+class _NamedOptimizer(StrictSchema):
+    settings: AnyOptimizer
+    position: Counter
 
 
 class Header(StrictSchema):
@@ -39,17 +45,21 @@ class Header(StrictSchema):
     accumulations: Counter
     schedule_start: Counter
     optimizer: AnyOptimizer | None = None
+    optimizers: dict[OptimizerName, _NamedOptimizer] = Field(default_factory=dict)
 
 
 def header_fields(model: Model) -> dict[str, object]:
     optimizer_state = model.optimizer_state
+    positions, named = optimizer_state.positions, optimizer_state.named_optimizers.items()
+    further = {name: {"settings": settings, "position": positions[name]} for name, settings in named}
     return {
         "dtype": model.graph.dtype,
         "seed": model.seed,
         "steps": optimizer_state.steps,
         "accumulations": optimizer_state.accumulations,
-        "schedule_start": optimizer_state.schedule_start,
+        "schedule_start": optimizer_state.steps - positions.get(DEFAULT, 0),
         "optimizer": optimizer_state.optimizer,
+        **({"optimizers": further} if further else {}),
     }
 
 
@@ -60,7 +70,8 @@ def part_nodes(part: Sequence[Declaration]) -> list[Any]:
 
 def array_name(slot: Slot) -> str:
     """Return the name of a resident tensor's array, or of one of the optimizer's."""
-    return f"{_OPTIMIZER}{slot.name}/{slot.part}" if slot.source == "state" else slot.name
+    prefix = f"{_NAMED_OPTIMIZER}{slot.optimizer}/" if slot.optimizer else _OPTIMIZER
+    return f"{prefix}{slot.name}/{slot.part}" if slot.source == "state" else slot.name
 
 
 def named_arrays(model: Model) -> dict[str, Array]:
@@ -113,12 +124,18 @@ def restore(header: Header, parts: Sequence[Any], arrays: Mapping[str, Array], b
         model.set_optimizer(header.optimizer)
     optimizer_state = model.optimizer_state
     optimizer_state.steps, optimizer_state.accumulations = header.steps, header.accumulations
-    optimizer_state.schedule_start = min(header.schedule_start, header.steps)
+    optimizer_state.positions[DEFAULT] = max(header.steps - header.schedule_start, 0)
+    for name, further in header.optimizers.items():
+        model.set_optimizer(further.settings, name)
+        optimizer_state.positions[name] = further.position
     for key in arrays:
-        if key.startswith(_OPTIMIZER):
-            name, _, part = key.removeprefix(_OPTIMIZER).partition("/")
-            slot = Slot("state", name, part)
-            is_count = slot == SCHEDULE_FACTOR or (name in graph.leaves and part == "step")
+        if key.startswith((_OPTIMIZER, _NAMED_OPTIMIZER)):
+            owner, _, rest = (
+                key.replace(_OPTIMIZER, f"{_NAMED_OPTIMIZER}/", 1).removeprefix(_NAMED_OPTIMIZER).partition("/")
+            )
+            name, _, part = rest.partition("/")
+            slot = Slot("state", name, part, owner)
+            is_count = Slot("state", name, part) == SCHEDULE_FACTOR or (name in graph.leaves and part == "step")
             shape, dtype = ((), "float64") if is_count else (graph[name].shape, graph[name].dtype)
             optimizer_state.arrays[slot] = array = _checked_array(arrays, key, shape, dtype)
             if part == "step" and not 0 <= array < 2**53:

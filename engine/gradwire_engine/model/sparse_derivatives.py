@@ -84,7 +84,7 @@ class SparseMatrix(Generic[R]):
 
 def _find_layout(model: Model, query: MatrixQuery[Any], feed: Feed, extras: Extras, max_density: float) -> _Layout:
     require_blocking()
-    graph, dependencies = model.graph, get_dependencies(model.graph, query)
+    graph, dependencies = model.graph, get_dependencies(model.graph, query, feed)
     binding = bind(model, dependencies, feed, extras)._replace(check_finite=False)
     key = graph.digest, query, binding, max_density
 

@@ -17,7 +17,8 @@ from gradwire_engine.model.execution import execute
 from gradwire_engine.model.feed import Extras, Feed, Slot
 from gradwire_engine.model.finite_checks import finite_guard
 from gradwire_engine.model.gradients import read_gradient
-from gradwire_engine.model.model import Model, UpdateRule
+from gradwire_engine.model.model import Model
+from gradwire_engine.model.optimizer_state import UpdateRule
 from gradwire_engine.model.queries import check_differentiable, check_scalar
 from gradwire_engine.model.tracing import Query, Results, Trace
 from gradwire_engine.model.updates import GRADIENT_NORM, add_updates
@@ -31,21 +32,31 @@ class StepResult(NamedTuple):
     gradient_norm: float
 
 
-def step(model: Model, loss: str, feed: Feed, *, outputs: Sequence[str] = ()) -> StepResult:
-    return _take_step(model, LossStep(tuple(outputs), model.optimizer_state.rule, loss), feed, {})
+def step(
+    model: Model, loss: str, feed: Feed, *, outputs: Sequence[str] = (), optimizer: str | None = None
+) -> StepResult:
+    return _take_step(model, LossStep(tuple(outputs), model.optimizer_state.rule(optimizer), loss), feed, {})
 
 
 def apply_gradients(
-    model: Model, given: Mapping[str, object] | None, feed: Feed, *, outputs: Sequence[str] = ()
+    model: Model,
+    given: Mapping[str, object] | None,
+    feed: Feed,
+    *,
+    outputs: Sequence[str] = (),
+    optimizer: str | None = None,
 ) -> StepResult:
-    """Step along the given gradients. With None, step along the accumulated ones, and then clear them."""
+    """Step along the given gradients. With None, step along the accumulated ones, and then clear them.
+
+    Those that only another optimizer uses stay.
+    """
     model.check_trainable(list(given or ()))
     require_blocking()
-    state = model.optimizer_state
+    state, rule = model.optimizer_state, model.optimizer_state.rule(optimizer)
     gradients = state.accumulated if given is None else {p: read_gradient(model.graph, p, g) for p, g in given.items()}
     capacities: dict[str, int | None] = {}
     extras: dict[Slot, Array] = {}
-    for name in state.rule.parameters(model.graph):
+    for name in rule.parameters(model.graph):
         gradient = gradients.get(name)
         if isinstance(gradient, SparseGradient):
             # Padding to a power of two, with rows of -1, lets a few programs serve every number of rows.
@@ -61,17 +72,18 @@ def apply_gradients(
             "give a loss or gradients, or call backward with accumulate first",
             code="no_gradients",
         )
-    result = _take_step(model, GradientStep(tuple(outputs), state.rule, tuple(capacities.items())), feed, extras)
+    result = _take_step(model, GradientStep(tuple(outputs), rule, tuple(capacities.items())), feed, extras)
     if given is None:
-        state.accumulated = {}
+        others = {name for other in state.rules.values() for name in other.parameters(model.graph)} - capacities.keys()
+        state.accumulated = {name: g for name, g in state.accumulated.items() if name in others}
     return result
 
 
 def _take_step(model: Model, query: "_Step", feed: Feed, extras: Extras) -> StepResult:
     state = model.optimizer_state
     with state.rollback_on_error():
-        results = execute(model, query, feed, {**extras, **state.step_inputs()})
-    state.count_steps(1)
+        results = execute(model, query, feed, {**extras, **state.step_inputs(query.rule)})
+    state.count_steps(query.rule, 1)
     return query.unpack(results)
 
 
@@ -115,7 +127,7 @@ class LossStep(_Step):
             raise attach_node(self.loss, GraphError(detail, code="no_parameters"))
         plan.guards.append(finite_guard(loss, "the loss is not finite", self.loss))
         plan.updates |= trace.statistics_updates()
-        add_updates(plan, trace, self.rule.optimizer, gradients)
+        add_updates(plan, trace, self.rule, gradients)
         return plan
 
 
@@ -129,7 +141,7 @@ class GradientStep(_Step):
     def plan(self, trace: Trace) -> Plan:
         plan = Plan(trace.values(self.outputs))
         gradients = {name: _given_gradient(trace, name, capacity) for name, capacity in self.parameters}
-        add_updates(plan, trace, self.rule.optimizer, gradients)
+        add_updates(plan, trace, self.rule, gradients)
         return plan
 
 

@@ -92,6 +92,8 @@ class Trace:
         )
         with use_scope(self.scope):
             for name, shape in zip(dependencies.leaves + dependencies.shape_only, binding.shapes, strict=True):
+                if len(graph[name].node.outputs) > 1:  # Expanding its other results later would overwrite this one.
+                    expand([graph[name]])
                 self.scope.expanded[graph[name]] = self._leaf(name, shape)
 
     def __getitem__(self, name: str) -> Tensor:

@@ -12,8 +12,9 @@ from gradwire_engine.compiler.plan import Guard, Plan, ResultKey
 from gradwire_engine.core.scope import use_scope
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.model.dirty_rows import ROWS_PER_FLAG, DirtyRows
-from gradwire_engine.model.feed import LEARNING_RATE, SCHEDULE_FACTOR, SCHEDULE_POSITION, Slot
+from gradwire_engine.model.feed import SCHEDULE_FACTOR, SCHEDULE_POSITION, Slot, rate_slot
 from gradwire_engine.model.finite_checks import finite_guard
+from gradwire_engine.model.optimizer_state import UpdateRule
 from gradwire_engine.model.tracing import Trace
 from gradwire_engine.nn.optimizers import Optimizer
 from gradwire_engine.ops.arithmetic import clip, maximum, minimum, sqrt
@@ -31,12 +32,13 @@ _HEADROOM = 1e6  # A step may cover at most one part in this many of its type's 
 class _Update:
     """What an optimizer sees of one parameter and its state. For a sparse table, that is the rows with a gradient."""
 
-    def __init__(self, plan: Plan, trace: Trace, name: str, gradient: Tensor | SparseRows, rate: Tensor) -> None:
-        self._plan, self._trace, self._name, self.rate = plan, trace, name, rate
+    def __init__(self, plan: Plan, trace: Trace, slot: Slot, gradient: Tensor | SparseRows, rate: Tensor) -> None:
+        """`slot` is that of the parameter's count of steps."""
+        self._plan, self._trace, self._slot, self._name, self.rate = plan, trace, slot, slot.name, rate
         self._rows = gradient.rows if isinstance(gradient, SparseRows) else None
         self.gradient = gradient.values if isinstance(gradient, SparseRows) else gradient
-        self.parameter = self._read(trace.resident(name))
-        earlier = trace.placeholder(Slot("state", name, "step"), (), "float64")
+        self.parameter = self._read(trace.resident(slot.name))
+        earlier = trace.placeholder(slot, (), "float64")
         plan.updates[earlier] = self.count = earlier + 1
         if self._rows is not None:
             self._mark_dirty(self._rows)
@@ -59,7 +61,7 @@ class _Update:
 
     def _state(self, part: str) -> Tensor:
         like = self._trace.graph[self._name]
-        return self._trace.placeholder(Slot("state", self._name, part), like.shape, like.dtype)
+        return self._trace.placeholder(self._slot._replace(part=part), like.shape, like.dtype)
 
     def _read(self, table: Tensor) -> Tensor:
         if self._rows is None:
@@ -72,22 +74,31 @@ class _Update:
         self._plan.updates[table] = value if self._rows is None else SparseRows(self._rows, value)
 
 
-def add_updates(plan: Plan, trace: Trace, optimizer: Optimizer, gradients: Mapping[str, Tensor | SparseRows]) -> None:
-    rate = _scheduled_rate(plan, trace, optimizer)
-    updates = {name: _Update(plan, trace, name, gradient, rate) for name, gradient in gradients.items()}
+def add_updates(plan: Plan, trace: Trace, rule: UpdateRule, gradients: Mapping[str, Tensor | SparseRows]) -> None:
+    optimizer, groups = rule.optimizer, rule.groups(trace.graph)
+    members: dict[tuple[int, ...], list[str]] = {}
+    for name in gradients:
+        members.setdefault(tuple(groups[name]), []).append(name)
+    updates: dict[str, _Update] = {}
+    for numbers, names in members.items():
+        with_rate = [k for k in numbers if "lr" in (optimizer.groups or ())[k]]
+        rate = _scheduled_rate(plan, trace, rule, max(with_rate, default=None))
+        updates |= {p: _Update(plan, trace, Slot("state", p, "step", rule.name), gradients[p], rate) for p in names}
     plan.results[GRADIENT_NORM] = norm = _norm([update.gradient for update in updates.values()])
     for name, update in updates.items():
         # A float32's square cannot overflow a float64, so the sum that the norm needs anyway serves as the check.
         total = _sum_of_squares(update.gradient) if update.gradient.dtype == "float32" else sum(update.gradient * 0)
         plan.guards.append(finite_guard(total, "its gradient is not finite", name))
-    plan.guards.append(_overflow_guard(optimizer, list(updates.values()), norm, rate))
-    for update in updates.values():
-        g = update.gradient
-        if optimizer.clip_norm:
-            g = g * cast(minimum(optimizer.clip_norm / (norm + 1e-6), 1), g.dtype)
-        if optimizer.clip_value:
-            g = clip(g, min=-optimizer.clip_value, max=optimizer.clip_value)
-        update.move_to(optimizer.update(update.parameter, g, update))
+    for numbers, names in members.items():
+        settings, own = optimizer.in_groups(numbers), [updates[name] for name in names]
+        plan.guards.append(_overflow_guard(settings, own, norm, own[0].rate))
+        for update in own:
+            g = update.gradient
+            if settings.clip_norm:
+                g = g * cast(minimum(settings.clip_norm / (norm + 1e-6), 1), g.dtype)
+            if settings.clip_value:
+                g = clip(g, min=-settings.clip_value, max=settings.clip_value)
+            update.move_to(settings.update(update.parameter, g, update))
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:
@@ -98,10 +109,12 @@ def _norm(tensors: Sequence[Tensor]) -> Tensor:
     return sqrt(functools.reduce(operator.add, map(_sum_of_squares, tensors)))
 
 
-def _scheduled_rate(plan: Plan, trace: Trace, optimizer: Optimizer) -> Tensor:
-    lr, position, previous_factor = (
-        trace.placeholder(slot, (), "float64") for slot in (LEARNING_RATE, SCHEDULE_POSITION, SCHEDULE_FACTOR)
+def _scheduled_rate(plan: Plan, trace: Trace, rule: UpdateRule, group: int | None) -> Tensor:
+    optimizer, slots = (
+        rule.optimizer,
+        (rate_slot(group), SCHEDULE_POSITION, SCHEDULE_FACTOR._replace(optimizer=rule.name)),
     )
+    lr, position, previous_factor = (trace.placeholder(slot, (), "float64") for slot in slots)
     if optimizer.schedule is None:
         return lr
     with use_scope(replace(trace.scope, float_type="float64")):

@@ -43,7 +43,7 @@ class Linear(Layer):
 
 class Embedding(Layer):
     """Looks up the rows of a table, `weight`, at integer indices. If `sparse` is true, a step updates only the rows
-    that were looked up.
+    that were looked up. The row `padding_idx` starts as zeros, and gets no gradient.
     """
 
     infers_input = False
@@ -51,11 +51,15 @@ class Embedding(Layer):
     num_embeddings: NonNegativeInt
     embedding_dim: PositiveInt
     sparse: bool = False
+    _: KW_ONLY
+    padding_idx: int | None = None
 
     def __call__(self, indices: Operand) -> Tensor:
         shape = [self.num_embeddings, self.embedding_dim]
-        weight = self.parameter("weight", shape, Normal(), current_scope().float_type, sparse=self.sparse)
-        return embedding(indices, weight)
+        weight = self.parameter(
+            "weight", shape, Normal(), current_scope().float_type, sparse=self.sparse, zero_row=self.padding_idx
+        )
+        return embedding(indices, weight, padding_idx=self.padding_idx)
 
 
 class EmbeddingBag(Layer):

@@ -5,7 +5,7 @@ The model holds the state, which an optimizer reaches through `ParameterState`.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal, Protocol, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, FiniteFloat, model_validator
@@ -52,8 +52,24 @@ class Optimizer(ConfigSchema):
     """Scales the gradients down together to at most this norm, before `clip_value` applies."""
     maximize: bool = False
     parameters: Annotated[Sequence[str], Field(min_length=1)] | None = None
-    """The names of the parameters to update. Default: all that are not frozen."""
+    """The names of the parameters to update, in which `*` stands for any text. Default: all that are not frozen."""
     schedule: AnySchedule | None = None
+    groups: Annotated[Sequence[dict[str, Any]], Field(max_length=256)] | None = None
+    """Each has `parameters`, and the settings that differ for them. Where groups overlap, the later setting wins."""
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        for k, group in enumerate(self.groups or ()):
+            if shared := group.keys() & {"kind", "clip_norm", "schedule", "groups"}:
+                raise ValueError(f"groups.{k}: {min(shared)} holds for the whole optimizer, so a group cannot set it")
+            if not self.in_groups([k]).parameters:
+                raise ValueError(f"groups.{k}: the field 'parameters' is missing")
+        return self
+
+    def in_groups(self, numbers: Sequence[int]) -> Self:
+        """Return the settings for a parameter that is in these groups."""
+        changes = {key: value for k in numbers for key, value in (self.groups or ())[k].items()}
+        return self.read({**dict(self), "parameters": None, "groups": None, **changes}) if numbers else self
 
     def update(self, parameter: Tensor, gradient: Tensor, state: ParameterState) -> Tensor:
         """Return the parameter after one step. The caller has already clipped the gradient."""

@@ -30,7 +30,7 @@ from gradwire_engine.core.tensor import Index, Operand, Tensor
 from gradwire_engine.ops.operands import as_integers, as_tensor, promote_numeric, require_rank, size_or_one
 from gradwire_engine.ops.shapes import resolve_shape
 from gradwire_engine.ops.subscripts import SubscriptEntry, format_subscript, parse_subscript
-from gradwire_engine.primitives.elementwise import cast
+from gradwire_engine.primitives.elementwise import cast, stop_gradient, where
 from gradwire_engine.primitives.indexing import Gather, Iota, Scatter, check_indices
 from gradwire_engine.primitives.layout import Window, broadcast, move_axis, permute, reshape, unit_step
 
@@ -217,10 +217,14 @@ def index_add(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -
 
 
 @op()
-def embedding(indices: Operand, weight: Operand) -> Tensor:
-    """The rows of `weight` at these indices, which cannot be negative."""
-    weight = require_rank(as_tensor(weight), 1, "the weight")
-    return gather_rows(weight, check_indices(as_integers(indices, "indices"), weight.shape[0], wraps=False))
+def embedding(indices: Operand, weight: Operand, *, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at these indices, which cannot be negative. The row `padding_idx` gets no gradient."""
+    weight, indices = require_rank(as_tensor(weight), 1, "the weight"), as_integers(indices, "indices")
+    rows = gather_rows(weight, check_indices(indices, weight.shape[0], wraps=False))
+    if padding_idx is None:
+        return rows
+    is_padding = indices == _normalize_index(padding_idx, weight.shape[0], 0)
+    return where(reshape(is_padding, (*indices.shape, *[1] * (weight.ndim - 1))), stop_gradient(rows), rows)
 
 
 @op()

@@ -1,4 +1,4 @@
-"""Losses. `reduction` is "mean", "sum" or "none". Classes lie along the last axis."""
+"""Losses. `reduction` is "mean", "sum" or "none". Classes lie along `axis`, where PyTorch has 1."""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias
@@ -7,14 +7,31 @@ from pydantic import PositiveFloat
 
 from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.core.operation import op
-from gradwire_engine.core.sizes import broadcast_shapes, format_shape, pad_shape, shape_error, shapes_differ
+from gradwire_engine.core.sizes import (
+    broadcast_shapes,
+    format_shape,
+    normalize_axis,
+    pad_shape,
+    shape_error,
+    shapes_differ,
+)
 from gradwire_engine.core.tensor import Operand, Tensor
 from gradwire_engine.ops.arithmetic import clip
+from gradwire_engine.ops.indexing import gather_rows
 from gradwire_engine.ops.logic import where
-from gradwire_engine.ops.operands import Probability, as_float, as_integers, promote_float, require_rank, size_or_one
+from gradwire_engine.ops.operands import (
+    Probability,
+    as_dtype,
+    as_float,
+    as_integers,
+    promote_float,
+    require_rank,
+    size_or_one,
+)
 from gradwire_engine.ops.reductions import ExpSum, max_shift, mean, sum
 from gradwire_engine.primitives import elementwise
 from gradwire_engine.primitives.indexing import Iota, check_indices
+from gradwire_engine.primitives.layout import move_axis
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -97,54 +114,98 @@ def binary_cross_entropy_with_logits(logits: Operand, target: Operand, *, reduct
     return _reduce(elementwise.softplus(logits) - elementwise.chain(logits, target), reduction)
 
 
+def _classes_last(scores: Operand, axis: int, weight: Operand | None) -> tuple[Tensor, Tensor | None]:
+    """Return the scores with their classes along the last axis, and the classes' weights in the same type."""
+    scores = require_rank(as_float(scores), 1)
+    scores = move_axis(scores, normalize_axis(axis, scores.ndim), -1)
+    weights = None if weight is None else as_dtype(weight, scores.dtype)
+    if weights is not None and shapes_differ(weights.shape, scores.shape[-1:]):
+        raise shape_error(f"weight must have shape [{scores.shape[-1]}], got {format_shape(weights.shape)}")
+    return scores, weights
+
+
 def _class_loss(
-    scores: Tensor, labels: Operand, ignore_index: int, reduction: Reduction, loss_of_score: Callable[[Tensor], Tensor]
+    scores: Tensor,
+    labels: Operand,
+    weights: Tensor | None,
+    ignore_index: int,
+    reduction: Reduction,
+    loss_of: Callable[[Tensor, Tensor | int], Tensor],
 ) -> Tensor:
-    """Reduce the rows' losses, where `loss_of_score` turns a row's score at its label into its loss."""
+    """Reduce the rows' losses, where `loss_of` turns a row's score and weight at its label into its loss."""
     labels = as_integers(labels, "class labels")
-    classes = require_rank(scores, 1).shape[-1]
+    classes = scores.shape[-1]
     if shapes_differ(labels.shape, scores.shape[:-1]):
         raise shape_error(f"labels must have shape {format_shape(scores.shape[:-1])}, got {format_shape(labels.shape)}")
     is_counted = labels != ignore_index
     labels = check_indices(where(is_counted, labels, 0), classes, wraps=False, noun="class label")
     is_label = elementwise.cast(labels, "int32")[..., None] == elementwise.cast(Iota(classes)(), "int32")
     label_scores = sum(where(is_label, scores, 0), axis=-1, keepdims=True)
-    losses = where(is_counted, loss_of_score(label_scores)[..., 0], 0)
-    return sum(losses) / sum(is_counted) if reduction == "mean" else _reduce(losses, reduction)
+    label_weights = None if weights is None else gather_rows(weights, labels)
+    losses = where(
+        is_counted, loss_of(label_scores, 1 if label_weights is None else label_weights[..., None])[..., 0], 0
+    )
+    if reduction != "mean":
+        return _reduce(losses, reduction)
+    return sum(losses) / sum(is_counted if label_weights is None else where(is_counted, label_weights, 0))
 
 
 @op()
-def nll_loss(log_p: Operand, labels: Operand, *, ignore_index: int = -100, reduction: Reduction = "mean") -> Tensor:
-    """The negative log-likelihood: `-log_p` at each label. Labels equal to `ignore_index` do not count."""
-    return _class_loss(as_float(log_p), labels, ignore_index, reduction, elementwise.negative)
+def nll_loss(
+    log_p: Operand,
+    labels: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+) -> Tensor:
+    """The negative log-likelihood: `-log_p` at each label. Labels equal to `ignore_index` do not count. With a `weight`
+    for each class, the mean is a weighted one.
+    """
+    log_p, weights = _classes_last(log_p, axis, weight)
+    return _class_loss(log_p, labels, weights, ignore_index, reduction, lambda score, factor: -score * factor)
 
 
 @op()
 def cross_entropy(
     logits: Operand,
     labels: Operand,
+    weight: Operand | None = None,
     *,
     ignore_index: int = -100,
     label_smoothing: Probability = 0.0,
     reduction: Reduction = "mean",
+    axis: int = -1,
 ) -> Tensor:
     """`-log(softmax(logits))` at each integer label. Float labels with the logits' shape are class probabilities, which
-    weight the classes.
+    weight the classes. `weight` has a factor for each class, as in PyTorch.
     """
-    logits = require_rank(as_float(logits), 1)
+    logits, weights = _classes_last(logits, axis, weight)
     shifted = logits - max_shift(logits, -1)
     log_softmax = ExpSum.from_shifted(shifted, -1).log_softmax
+
+    def weighted() -> Tensor:
+        return log_softmax(shifted) if weights is None else elementwise.chain(weights, log_softmax(shifted))
 
     def smooth(losses: Tensor) -> Tensor:
         if not label_smoothing:
             return losses
-        return (1 - label_smoothing) * losses - label_smoothing * mean(log_softmax(shifted), axis=-1, keepdims=True)
+        return (1 - label_smoothing) * losses - label_smoothing * mean(weighted(), axis=-1, keepdims=True)
 
     if not (isinstance(labels, Tensor) and labels.dtype in FLOATS and labels.ndim == logits.ndim):
-        return _class_loss(shifted, labels, ignore_index, reduction, lambda score: smooth(-log_softmax(score)))
+        return _class_loss(
+            shifted,
+            labels,
+            weights,
+            ignore_index,
+            reduction,
+            lambda score, factor: smooth(-log_softmax(score) * factor),
+        )
+    labels = move_axis(labels, axis, -1)
     if shapes_differ(labels.shape, logits.shape):
         raise shape_error(
             f"class probabilities must have shape {format_shape(logits.shape)}, got {format_shape(labels.shape)}"
         )
-    losses = -sum(elementwise.chain(*promote_float(labels, log_softmax(shifted))), axis=-1, keepdims=True)
+    losses = -sum(elementwise.chain(*promote_float(labels, weighted())), axis=-1, keepdims=True)
     return _reduce(smooth(losses)[..., 0], reduction)

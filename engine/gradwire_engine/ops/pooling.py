@@ -1,7 +1,10 @@
-"""Pooling. Inputs have shape [batch, channels, *space], and the batch axis is optional."""
+"""Pooling. Inputs have shape [batch, channels, *space], and the batch axis is optional. With `ceil_mode`, a last patch may
+stick out beyond the padding, and only its part within that counts.
+"""
 
 import functools
 import math
+from typing import NamedTuple
 
 from gradwire_engine.core.dtypes import FLOATS, INTEGER_RANGE
 from gradwire_engine.core.operation import op
@@ -18,27 +21,35 @@ from gradwire_engine.ops.patches import (
     require_spatial_axes,
 )
 from gradwire_engine.ops.reductions import mean
+from gradwire_engine.primitives.layout import full
 
 
-def _prepare(
-    x: Tensor,
-    rank: int,
-    kernel_size: PositivePerAxis,
-    stride: PositivePerAxis | None,
-    padding: WidthPerAxis,
-    value: float,
-) -> tuple[Tensor, list[int], list[int]]:
-    """Return the input padded with `value`, and the kernel's size and stride along each axis."""
+class _Pool(NamedTuple):
+    """The settings of a pooling op, for each spatial axis."""
+
+    kernel: list[int]
+    strides: list[int]
+    widths: list[tuple[int, int]]
+    """The padding before and after."""
+
+
+def ceil_mode_padding(width: int, span: int, stride: int) -> int:
+    """Return the padding at an axis's end that lets the last patch stick out, provided that it starts in the input."""
+    return max(width, min(width + stride - 1, span - 1))
+
+
+def _read_pool(
+    rank: int, kernel_size: PositivePerAxis, stride: PositivePerAxis | None, padding: WidthPerAxis, ceil_mode: bool
+) -> _Pool:
     kernel, widths = per_axis(kernel_size, rank, "kernel_size"), per_axis(padding, rank, "padding")
     if any(2 * width > size for width, size in zip(widths, kernel, strict=True)):
         raise shape_error(f"padding can be at most half the kernel, got {widths} for {kernel}")
-    padded = pad_spatial_axes(require_spatial_axes(x, rank), [(width, width) for width in widths], value=value)
-    return padded, kernel, per_axis(stride or kernel, rank, "stride")
+    strides = per_axis(stride or kernel, rank, "stride")
+    after = map(ceil_mode_padding, widths, kernel, strides) if ceil_mode else widths
+    return _Pool(kernel, strides, list(zip(widths, after, strict=True)))
 
 
-def _max_pool(
-    rank: int, x: Operand, kernel_size: PositivePerAxis, stride: PositivePerAxis | None, padding: WidthPerAxis
-) -> Tensor:
+def _max_pool(x: Operand, pool: _Pool) -> Tensor:
     """Reduce one axis at a time by comparing neighbours pairwise.
 
     The last axis goes first, and each comparison prefers the earlier element, so a tie goes to the first element in
@@ -46,7 +57,8 @@ def _max_pool(
     """
     (x,) = promote_numeric(x)
     lowest = -math.inf if x.dtype in FLOATS else INTEGER_RANGE[x.dtype][0]
-    x, kernel, strides = _prepare(x, rank, kernel_size, stride, padding, lowest)
+    rank, (kernel, strides, widths) = len(pool.kernel), pool
+    x = pad_spatial_axes(require_spatial_axes(x, rank), widths, value=lowest)
     for axis in range(-1, -rank - 1, -1):
         candidates = extract_patches(x, [x.ndim + axis], [kernel[axis]], [strides[axis]], [1])
         later_axes = [slice(None)] * -axis  # These follow the kernel's axis, which is now at `axis - 1`.
@@ -66,41 +78,70 @@ def _larger(first: Tensor, second: Tensor) -> Tensor:
     return where((second > first) | (second != second), second, first)
 
 
-def _avg_pool(
-    rank: int, x: Operand, kernel_size: PositivePerAxis, stride: PositivePerAxis | None, padding: WidthPerAxis
-) -> Tensor:
-    x, kernel, strides = _prepare(as_float(x), rank, kernel_size, stride, padding, 0)
-    space = range(x.ndim - rank, x.ndim)
-    return mean(extract_patches(x, space, kernel, strides, [1] * rank), axis=space)
+def _avg_pool(x: Operand, pool: _Pool) -> Tensor:
+    rank = len(pool.kernel)
+
+    def average(x: Tensor, widths: list[tuple[int, int]]) -> Tensor:
+        space = range(x.ndim - rank, x.ndim)
+        return mean(
+            extract_patches(pad_spatial_axes(x, widths), space, pool.kernel, pool.strides, [1] * rank), axis=space
+        )
+
+    x = require_spatial_axes(as_float(x), rank)
+    overhangs = [(0, after - before) for before, after in pool.widths]
+    if not any(map(any, overhangs)):
+        return average(x, pool.widths)
+    counted = pad_spatial_axes(full(x.shape[-rank:], 1, x.dtype), [(width, width) for width, _ in pool.widths], value=1)
+    return average(x, pool.widths) / average(counted, overhangs)
 
 
 @op()
 def max_pool1d(
-    x: Operand, *, kernel_size: PositivePerAxis, stride: PositivePerAxis | None = None, padding: WidthPerAxis = 0
+    x: Operand,
+    *,
+    kernel_size: PositivePerAxis,
+    stride: PositivePerAxis | None = None,
+    padding: WidthPerAxis = 0,
+    ceil_mode: bool = False,
 ) -> Tensor:
     """The largest element of each patch, or the first of them in a tie. The default stride is the kernel's size."""
-    return _max_pool(1, x, kernel_size, stride, padding)
+    return _max_pool(x, _read_pool(1, kernel_size, stride, padding, ceil_mode))
 
 
 @op()
 def max_pool2d(
-    x: Operand, *, kernel_size: PositivePerAxis, stride: PositivePerAxis | None = None, padding: WidthPerAxis = 0
+    x: Operand,
+    *,
+    kernel_size: PositivePerAxis,
+    stride: PositivePerAxis | None = None,
+    padding: WidthPerAxis = 0,
+    ceil_mode: bool = False,
 ) -> Tensor:
     """The largest element of each patch, or the first of them in a tie. The default stride is the kernel's size."""
-    return _max_pool(2, x, kernel_size, stride, padding)
+    return _max_pool(x, _read_pool(2, kernel_size, stride, padding, ceil_mode))
 
 
 @op()
 def avg_pool1d(
-    x: Operand, *, kernel_size: PositivePerAxis, stride: PositivePerAxis | None = None, padding: WidthPerAxis = 0
+    x: Operand,
+    *,
+    kernel_size: PositivePerAxis,
+    stride: PositivePerAxis | None = None,
+    padding: WidthPerAxis = 0,
+    ceil_mode: bool = False,
 ) -> Tensor:
     """The mean of each patch, counting padding as zeros. The default stride is the kernel's size."""
-    return _avg_pool(1, x, kernel_size, stride, padding)
+    return _avg_pool(x, _read_pool(1, kernel_size, stride, padding, ceil_mode))
 
 
 @op()
 def avg_pool2d(
-    x: Operand, *, kernel_size: PositivePerAxis, stride: PositivePerAxis | None = None, padding: WidthPerAxis = 0
+    x: Operand,
+    *,
+    kernel_size: PositivePerAxis,
+    stride: PositivePerAxis | None = None,
+    padding: WidthPerAxis = 0,
+    ceil_mode: bool = False,
 ) -> Tensor:
     """The mean of each patch, counting padding as zeros. The default stride is the kernel's size."""
-    return _avg_pool(2, x, kernel_size, stride, padding)
+    return _avg_pool(x, _read_pool(2, kernel_size, stride, padding, ceil_mode))

@@ -66,7 +66,7 @@ def interpolate(
         counts = list(resolve_shape(sizes))
     elif scale_factor is not None and size is None:
         scales: list[float] = per_axis(scale_factor, rank, "scale_factor")
-        counts = list(map(_scaled_size, x.shape[2:], scales))
+        counts = list(map(scaled_size, x.shape[2:], scales))
         if not recompute_scale_factor:
             factors = scales
     else:
@@ -97,7 +97,7 @@ def adaptive_avg_pool2d(x: Operand, *, output_size: OptionalSizePerAxis) -> Tens
     return _average_cells(_average_cells(x, x.ndim - 2, counts[0]), x.ndim - 1, counts[1])
 
 
-def _scaled_size(size: Size, factor: float) -> Size:
+def scaled_size(size: Size, factor: float) -> Size:
     numerator, denominator = factor.as_integer_ratio()
     if denominator <= 1024:  # A product with such a factor is not rounded, so a named size stays known.
         return floor_quotient(product([size, numerator]), denominator)

@@ -61,6 +61,8 @@ class Train(JobSettings):
 
     kind: Literal["train"] = "train"
     loss: str
+    optimizer: str | None = None
+    """The name of one of the session's further optimizers. Default: its main one."""
     steps: Count | None = None
     epochs: Count | None = None
     batch_size: Count | None = None

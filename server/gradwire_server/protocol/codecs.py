@@ -24,6 +24,7 @@ from gradwire_engine.core.memory import MemoryReservation
 from gradwire_server.protocol.problems import UnreadableError, too_deep_error
 
 JSON, MSGPACK, SAFETENSORS = "application/json", "application/msgpack", "application/x-safetensors"
+ONNX = "application/x-onnx"
 CSV, TSV, NPZ = "text/csv", "text/tab-separated-values", "application/x-npz"
 XLSX, XLS = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet", "application/vnd.ms-excel"
 

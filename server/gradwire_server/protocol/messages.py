@@ -113,6 +113,8 @@ class SessionInfo(SessionSummary):
     functions: list[str] | None = None
     """The names of the graph's own functions, if it has any."""
     optimizer: AnyOptimizer | None = None
+    optimizers: dict[str, AnyOptimizer] | None = None
+    """The further optimizers, if there are any."""
     warnings: list[str] | None = None
     """Warnings about the graph, such as for a deprecated spelling."""
 
@@ -125,6 +127,16 @@ class SessionPage(ReplySchema):
 
 class Assignment(StrictSchema):
     tensors: Tensors
+
+
+class ComputedAssignment(CallSettings):
+    sources: dict[str, str] = Field(alias="from", min_length=1)
+    """For each input or parameter, the node whose value it takes."""
+
+
+class Source(StrictSchema):
+    session: SessionId = Field(alias="from")
+    """The id of the session to become a copy of."""
 
 
 class Growth(StrictSchema):
@@ -187,7 +199,12 @@ class TableOptions(StrictSchema):
 # Calls
 
 
-class ValuesRequest(CallSettings):
+class _Computation(CallSettings):
+    profile: bool = False
+    """Also time each node by itself."""
+
+
+class ValuesRequest(_Computation):
     outputs: list[str]
 
 
@@ -196,7 +213,7 @@ class ForwardRequest(ValuesRequest):
     """Keep this pass as a tape, which later calls to `backward` can differentiate."""
 
 
-class _Derivative(CallSettings):
+class _Derivative(_Computation):
     of: str
     outputs: list[str] = Field(default_factory=list)
 
@@ -232,7 +249,7 @@ class MatrixRequest(CheckRequest):
     """Reply with that `matrix` in sparse form. Its pattern does not depend on the parameters' values."""
 
 
-class EvaluateRequest(CallSettings, GraphDocument):
+class EvaluateRequest(_Computation, GraphDocument):
     """A graph, together with the fields of the session route that `derivative` names."""
 
     derivative: Literal["forward", "backward", "jvp", "hvp", "jacobian", "hessian", "check"] | None = None
@@ -246,14 +263,21 @@ class EvaluateRequest(CallSettings, GraphDocument):
     sparse: bool | None = None
 
 
-class StepRequest(CallSettings):
+class StepRequest(_Computation):
     loss: str | None = None
+    optimizer: str | None = None
+    """The name of one of the session's further optimizers. Default: its main one."""
     gradients: Gradients | None = None
     """Step along these gradients. With neither these nor a loss, the step uses the accumulated ones and clears them."""
     outputs: list[str] = Field(default_factory=list)
 
 
-class ComputedReply(ReplySchema):
+class _Profiled(ReplySchema):
+    profile: dict[str, float] | None = None
+    """With `profile`, the seconds that each node takes by itself, the slowest first."""
+
+
+class ComputedReply(_Profiled):
     warnings: list[str] | None = None
     """Warnings about a graph that came with the call, such as for a deprecated spelling."""
 
@@ -306,7 +330,7 @@ class EvaluateReply(
     pass
 
 
-class StepReply(ReplySchema):
+class StepReply(_Profiled):
     values: Tensors
     """The values from before the update."""
     gradient_norm: Real
@@ -446,6 +470,10 @@ class SampleRequest(PosteriorOptions, DataOptions, ModelSettings):
 # Query strings
 
 
+def split_list(text: str | None) -> list[str] | None:
+    return None if text is None else [item for item in text.split(",") if item]
+
+
 class UrlParams(StrictSchema):
     """The query parameters that every route takes."""
 
@@ -456,7 +484,10 @@ class UrlParams(StrictSchema):
 
 
 class RestoreParams(UrlParams, SessionOptions):
-    """A session's options go in the query when the body is a checkpoint."""
+    """A session's options go in the query when the body is a checkpoint or an ONNX model."""
+
+    trainable: str | None = None
+    """An ONNX model's parameters to train, separated by commas, where `*` stands for any text. Default: all."""
 
 
 class PageParams(UrlParams):
@@ -470,7 +501,11 @@ class SkipParams(UrlParams):
 
 
 class ExportParams(UrlParams):
-    format: Literal["json", "dot", "text", "svg"] = "json"
+    format: Literal["json", "dot", "text", "svg", "onnx"] = "json"
+    outputs: str | None = None
+    """For ONNX, the nodes to compute, separated by commas. Default: those that no other node uses."""
+    sizes: Annotated[str, Field(pattern=r"^(\w+:\d{1,9}(,|$))*$")] = ""
+    """For ONNX, the named sizes to fix, such as `batch:1,time:64`."""
 
 
 class TensorParams(UrlParams):
@@ -479,7 +514,12 @@ class TensorParams(UrlParams):
 
     @property
     def name_list(self) -> list[str] | None:
-        return None if self.names is None else [name for name in self.names.split(",") if name]
+        return split_list(self.names)
+
+
+class RowParams(TensorParams):
+    rows: Annotated[str, Field(pattern=r"^(\d{1,18}(,|$))+$")] | None = None
+    """The only rows to read, separated by commas."""
 
 
 class DrawParams(TensorParams):

@@ -160,7 +160,7 @@ def _match_route(method: str, target: str) -> tuple[Endpoint, Mapping[str, str],
         if endpoint.method == method and (match := endpoint.pattern.match(path)):
             if Events in endpoint.reply_types:
                 raise GraphError("events come only over HTTP; on the channel, ask for the job with ?wait=")
-            if File in endpoint.reply_types:
+            if endpoint.reply_types == (File,) or (File in endpoint.reply_types and "format=onnx" in query):
                 raise GraphError("files come only over HTTP")
             return endpoint, match.groupdict(), dict(parse_qsl(query, keep_blank_values=True))
     raise no_route_error(method, path)

@@ -49,7 +49,7 @@ def document() -> Schema:
                 success.setdefault("content", {})[_MEDIA_TYPES[reply]] = {"schema": {"type": "string"}}
                 success["content"] |= _file_content(endpoint)
             elif reply is File:
-                success["content"] = _file_content(endpoint)
+                success.setdefault("content", {}).update(_file_content(endpoint))
             elif issubclass(reply, BaseModel):
                 success.setdefault("content", {}).update(content(reply))
         body = content(endpoint.body_type) | _file_content(endpoint) if endpoint.body_type else None

@@ -33,6 +33,12 @@ def describe_session(session: Session) -> m.SessionInfo:
     return session.read(lambda model: _session_info(session, model, session.version, _describe_nodes(model.graph)))
 
 
+def describe_change(session: Session, model: Model, version: int) -> m.SessionInfo:
+    """Describe a session whose model has just changed, and whose record does not show that yet."""
+    info = _session_info(session, model, version, _describe_nodes(model.graph))
+    return info.model_copy(update={"steps": model.optimizer_state.steps, "dtype": model.graph.dtype})
+
+
 def describe_extension(session: Session, model: Model, version: int, previous: Graph, skip: int) -> m.SessionInfo:
     """Describe a session whose graph has just been extended from `previous`, without its first `skip` nodes.
 
@@ -70,6 +76,7 @@ def _session_info(session: Session, model: Model, version: int, nodes: dict[str,
         "nodes": nodes,
         "functions": list(model.graph.functions) or None,
         "optimizer": model.optimizer_state.optimizer,
+        "optimizers": model.optimizer_state.named_optimizers or None,
         "warnings": model.graph.warnings or None,
     }
     return m.SessionInfo.read(dict(summarize_record(session.record, session.is_durable)) | details)

@@ -165,6 +165,7 @@ class _StateWriter:
         self.last_save_bytes = 0
         self._state = state
         self._saved_graph = state.model.graph if is_stored else None
+        self._saved_assignments = state.model.assignments
         self._inlined: dict[str, Array] | None = None
         """The arrays in the head that this writer saved last."""
         self._dirty = DirtyTracker(
@@ -181,10 +182,13 @@ class _StateWriter:
             state.unsaved |= state.documents()
 
         saved_graph = self._saved_graph
-        if saved_graph and graph is not saved_graph and graph.extends(saved_graph) and self._inlined is not None:
+        is_extended = saved_graph and graph is not saved_graph and graph.extends(saved_graph)
+        if saved_graph and is_extended and self._inlined is not None and model.assignments == self._saved_assignments:
             # Each change is saved before the next begins, so the added nodes are all that is new.
             inlined, separate = self._inlined, snapshot.arrays_added_since(model, saved_graph)
-            changes = [_share_declared_value(Change(name, array), separate) for name, array in separate.items()]
+            changes = [
+                _share_declared_value(Change(name, array, may_share=True), separate) for name, array in separate.items()
+            ]
         else:
             inlined, separate = _choose_inlined(model)
             changes = [_share_declared_value(change, separate) for change in self._dirty.changes(separate)]
@@ -198,11 +202,14 @@ class _StateWriter:
         if graph is not saved_graph:
             for number, part in graph.parts_since(saved_graph).items():
                 documents[f"{_GRAPH}{number}"] = encode_msgpack(snapshot.part_nodes(part))
+            if not is_extended and saved_graph:
+                documents |= {f"{_GRAPH}{number}": None for number in range(len(graph.parts), len(saved_graph.parts))}
+        assignments = model.assignments
         self.arrays.write(transaction, changes + document_changes(documents | state.unsaved), record)
 
         def mark_saved() -> None:
             self._dirty.mark_saved(changes)
-            self._saved_graph, self._inlined = graph, inlined
+            self._saved_graph, self._inlined, self._saved_assignments = graph, inlined, assignments
             self.last_save_bytes = transaction.size
             state.unsaved.clear()
 
@@ -260,8 +267,11 @@ class DirtyTracker:
         rows: dict[DirtyRows, Array] = {}  # A table and its optimizer state share one set of flags.
         for name, array in arrays.items():
             origin = ZEROS if self._created_as_zeros.get(name) is array else None
-            if origin is None and self._saved.get(name) is not array:
-                yield Change(name, array)
+            # A tensor may be stored as a patch on its declared value, so it is written anew whenever that is.
+            declared = snapshot.DECLARED + name
+            is_replaced = self._saved.get(name) is not array or self._saved.get(declared) is not arrays.get(declared)
+            if origin is None and is_replaced:
+                yield Change(name, array, may_share=name not in self._written)
             elif (dirty_rows := self._written.get(name)) is not None:
                 if dirty_rows not in rows:
                     rows[dirty_rows] = dirty_rows.rows()
@@ -273,7 +283,7 @@ class DirtyTracker:
 
     def mark_saved(self, changes: list[Change]) -> None:
         """Note that these changes, which must be all that there were, have been committed."""
-        for name, array, rows, _ in changes:
+        for name, array, rows, *_ in changes:
             if array is None:
                 del self._saved[name]
             else:

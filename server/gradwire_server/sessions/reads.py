@@ -1,15 +1,32 @@
 """The calls that change nothing. They work alike on a session's model and on a graph that comes with the call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.validation import StrictSchema
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model import derivatives, queries
+from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.finite_differences import check_gradients
 from gradwire_engine.model.model import Backend, Model
+from gradwire_engine.model.profiling import profile
 from gradwire_server.protocol import messages as m
+
+R = TypeVar("R", bound=m.ComputedReply)
+
+
+def profile_of(model: Model, request: Any, feed: Feed | None = None) -> dict[str, float] | None:
+    """Return the profile of any request to compute, if it asks for one."""
+    if not request.profile:
+        return None
+    of = [request.of] if hasattr(request, "of") else []
+    wrt = queries.resolve_wrt(model.graph, getattr(request, "tangents", None) or request.wrt) if of else ()
+    return profile(model, feed or model.feed(request), [*of, *request.outputs], wrt)
+
+
+def with_profile(reply: R, model: Model, request: Any) -> R:
+    return reply.model_copy(update={"profile": profile_of(model, request)}) if request.profile else reply
 
 
 def forward(model: Model, request: m.ValuesRequest) -> m.ForwardReply:
@@ -90,7 +107,8 @@ def evaluate(request: m.EvaluateRequest, backend: Backend) -> m.EvaluateReply:
     request_type, call = _BY_NAME[request.derivative or ("backward" if request.of else "forward")]
     call_request = request_type.read(fields)
     graph = Graph(request.nodes, request.dtype)
-    reply = call(Model(graph, request.seed or 0, backend), call_request)
+    model = Model(graph, request.seed or 0, backend)
+    reply = with_profile(call(model, call_request), model, call_request)
     if graph.warnings:
         reply = reply.model_copy(update={"warnings": list(graph.warnings)})
     return m.EvaluateReply.model_construct(reply)  # type: ignore[arg-type]

@@ -89,6 +89,10 @@ class Session:
                 self._commit_change(state, preconditions, reply, job=None, **record_fields)
             return reply
 
+    def check_repeat(self, preconditions: Preconditions) -> None:
+        """Raise `AlreadyApplied` if this request has made its change before."""
+        self.read(lambda _: self._state().idempotency.check(preconditions))
+
     def fork_model(self, preconditions: Preconditions) -> Model:
         def fork(model: Model) -> Model:
             preconditions.check_version(self.version)
@@ -113,7 +117,9 @@ class Session:
         self.last_used = time.monotonic()
         state.unsaved |= state.idempotency.add(preconditions, reply)
         record, steps = self.persistence.record, state.model.optimizer_state.steps
-        self.persistence.commit(record._replace(version=record.version + 1, steps=steps, **fields))
+        self.persistence.commit(
+            record._replace(version=record.version + 1, steps=steps, dtype=state.model.graph.dtype, **fields)
+        )
 
     # Jobs
 

@@ -42,6 +42,10 @@ class TapeCache:
             self._tapes[tape_id] = feed  # Storing the tape again restarts its time to live.
         return feed
 
+    def clear(self) -> None:
+        with self._lock:
+            self._tapes.clear()
+
     def expire(self) -> None:
         with self._lock:
             self._tapes.expire()

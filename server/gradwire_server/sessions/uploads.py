@@ -11,6 +11,11 @@ from gradwire_server.files.opening import open_table
 from gradwire_server.protocol.codecs import NPZ, SAFETENSORS, File
 from gradwire_server.protocol.messages import NodeInfo, UploadParams
 
+_CHECKPOINT_NOTE = (
+    "the file is a checkpoint, and only its tensors were taken, so the session's optimizer keeps its own state; "
+    "to roll back, use restore"
+)
+
 
 def read_upload(
     file: File, options: UploadParams, nodes: Mapping[str, NodeInfo], max_bytes: int
@@ -27,7 +32,8 @@ def read_upload(
 
         if file.media_type in (NPZ, SAFETENSORS):
             arrays = read_npz(file.content, reserve) if file.media_type == NPZ else read_safetensors(file.content)
-            return _select_arrays(arrays, options.name_list, nodes), []
+            has_optimizer = any(name.startswith("gradwire/optimizer") for name in arrays)
+            return _select_arrays(arrays, options.name_list, nodes), [_CHECKPOINT_NOTE] * has_optimizer
         columns = InputColumns(nodes, options.name_list)
         table = open_table(file.content, file.charset, options, columns.headers)
         return columns.read(table), table.notes

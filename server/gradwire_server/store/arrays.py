@@ -9,18 +9,23 @@ An array is stored as a numbered sequence of pieces, each a database row with a 
 Once an array's patches add up to a quarter of its size, its next write is a new base. This compaction keeps the store
 from growing with the number of steps.
 
+A large array that no step has just written is shared: the tenant stores it once, as a session of one array whose id is a
+slash and a digest of the content. That id is then the array's origin. So forks, and sessions that load the same file,
+take no more room until they differ.
+
 Every write also replaces the session's manifest, which counts the other pieces so that a lost one is noticed.
 """
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from gradwire_engine.core.dtypes import DTYPE_NAMES, Array
 from gradwire_engine.core.memory import allocate, freeze
@@ -32,6 +37,7 @@ from gradwire_server.store.schema import MANIFEST, PieceRow, SessionRecord
 ZEROS = ""
 """The `origin` of an array that began as zeros."""
 
+_SHARED, _MIN_SHARED_BYTES = "/", 128 << 10
 _PIECE_BYTES = 4 << 20
 _MAX_COPIED_BYTES = 16 << 10  # up to this size, copying an array's bytes is quicker than making a view of them
 _PATCH_OVERHEAD_BYTES = 200  # roughly what a database row takes beyond its data
@@ -49,6 +55,8 @@ class Change(NamedTuple):
     """The only rows that have changed, or None if any may have."""
     origin: str | None = None
     """What the other rows equal, if not the array's stored version: another array, by its name, or ZEROS."""
+    may_share: bool = False
+    """Whether another session may well hold the same array."""
 
 
 class _Footprint(NamedTuple):
@@ -57,6 +65,8 @@ class _Footprint(NamedTuple):
     piece_count: int
     patch_budget: float
     """How many more bytes of patches the array may get before it must be compacted."""
+    shared: str | None = None
+    """The id of the shared array that it starts as."""
 
 
 _ABSENT = _Footprint(0, 0)
@@ -92,7 +102,8 @@ class ArrayStore:
     def read(self, version: int | None = None) -> dict[str, Array]:
         """Return all of the arrays, frozen. Raise if they are damaged or belong to another version of the session."""
         try:
-            arrays, footprints = self.store.read_pieces(*self._session_key, _assemble_arrays)
+            arrays, footprints, deferred = self.store.read_pieces(*self._session_key, _assemble_plain_arrays)
+            footprints |= self._assemble_deferred(arrays, deferred)
         except TypeError:  # damage can change the type of a column's value
             raise damaged_error("one of its pieces holds a value of the wrong type") from None
         expected_count, record = orjson.loads(arrays.pop(MANIFEST).tobytes()) if MANIFEST in arrays else (0, None)
@@ -102,6 +113,21 @@ class ArrayStore:
         if self._piece_count != expected_count or stored_version != version:
             raise damaged_error("some of its pieces are missing, or are of another version")
         return arrays
+
+    def _assemble_deferred(
+        self, arrays: dict[str, Array], deferred: Mapping[str, list[_Piece]]
+    ) -> dict[str, _Footprint]:
+        """Add the arrays that start as another. A shared one comes first, since it may be the origin of others."""
+        origins = {name: str(orjson.loads(first.label)[2]) for name, (first, *_) in deferred.items()}
+        footprints, found = {}, dict(arrays)
+        for name in sorted(deferred, key=lambda name: not origins[name].startswith(_SHARED)):
+            (first, *patches), origin = deferred[name], origins[name]
+            if origin.startswith(_SHARED) and origin not in found:
+                found |= self.store.read_pieces(self._session_key[0], origin, _assemble_plain_arrays)[0]
+            arrays[name], footprint = _assemble_array(first, patches, found)
+            found[name] = arrays[name]
+            footprints[name] = footprint._replace(shared=origin if origin.startswith(_SHARED) else None)
+        return footprints
 
     def write(self, transaction: Transaction, changes: Iterable[Change], record: SessionRecord | None = None) -> None:
         """Add the changes, a new manifest and the session's record to the transaction. No name may occur twice."""
@@ -113,15 +139,23 @@ class ArrayStore:
         rows: list[PieceRow] = []
         footprints: dict[str, _Footprint] = {}
         piece_count = self._piece_count
+        released: dict[str, str] = {}
+        shared: dict[str, tuple[str, Array]] = {}
         for change in changes:
             before = self._footprints.get(change.name, _ABSENT)
             new_rows, after = self._encode(change, before)
             rows += new_rows
+            if before.shared and before.shared != after.shared:
+                released[change.name] = before.shared
+            if after.shared and after.shared != before.shared and change.array is not None:
+                shared[change.name] = after.shared, change.array
             if after.piece_count < before.piece_count:
                 transaction.truncate_array(*self._session_key, change.name, after.piece_count)
             if after != before:
                 footprints[change.name] = after
                 piece_count += after.piece_count - before.piece_count
+        if released or shared:
+            self._change_shares(transaction, released, shared)
         manifest = orjson.dumps([piece_count, record and tuple(record)])
         rows.append(self._row(MANIFEST, 0, _base_label(_BYTE, (len(manifest),)), manifest))
         transaction.put_pieces(rows)
@@ -131,6 +165,18 @@ class ArrayStore:
 
     def erase(self, transaction: Transaction) -> None:
         transaction.delete_pieces(*self._session_key)
+        if self._session_key[1] and (released := transaction.list_shares(*self._session_key)):
+            self._change_shares(transaction, released, {})
+
+    def _change_shares(
+        self, transaction: Transaction, released: Mapping[str, str], new: Mapping[str, tuple[str, Array]]
+    ) -> None:
+        tenant, session = self._session_key
+        transaction.change_shares(tenant, session, released, {name: shared for name, (shared, _) in new.items()})
+        for shared, array in dict(new.values()).items():
+            # A repair of the database may have left only some of the pieces.
+            if transaction.count_pieces(tenant, shared) != math.ceil(array.nbytes / _PIECE_BYTES):
+                transaction.put_pieces(ArrayStore(self.store, tenant, shared)._encode_base(shared, array))
 
     def _remember(self, footprints: dict[str, _Footprint], piece_count: int) -> None:
         """Note what the database now holds, after a read or a commit."""
@@ -148,7 +194,7 @@ class ArrayStore:
 
     def _encode(self, change: Change, before: _Footprint) -> tuple[list[PieceRow], _Footprint]:
         """Return the pieces that store a change, as patches if that is worthwhile, and the array's new footprint."""
-        name, array, rows, origin = change
+        name, array, rows, origin, may_share = change
         if array is None:
             return [], _ABSENT
         if rows is not None and (size := _patch_bytes(array, rows)) < _patch_budget(array):
@@ -158,7 +204,14 @@ class ArrayStore:
                 before = _Footprint(1, _patch_budget(array))
             if before.patch_budget > 0:
                 patches = self._encode_patches(name, before.piece_count, array, rows)
-                return base + patches, _Footprint(before.piece_count + len(patches), before.patch_budget - size)
+                count, budget = before.piece_count + len(patches), before.patch_budget - size
+                return base + patches, _Footprint(count, budget, before.shared)
+        if may_share and array.nbytes >= _MIN_SHARED_BYTES:
+            digest = xxh3_128(_base_label(array.dtype, array.shape))
+            digest.update(array.ravel().data.cast("B"))
+            shared = _SHARED + digest.hexdigest()
+            label = _base_label(array.dtype, array.shape, shared)
+            return [self._row(name, 0, label, b"")], _Footprint(1, _patch_budget(array), shared)
         base = self._encode_base(name, array)
         return base, _Footprint(len(base), _patch_budget(array))
 
@@ -204,8 +257,10 @@ def _patch_bytes(array: Array, rows: Array) -> int:
     return rows.nbytes + len(rows) * array[:1].nbytes + _PATCH_OVERHEAD_BYTES if len(rows) else 0
 
 
-def _assemble_arrays(rows: Iterable[Any]) -> tuple[dict[str, Array], dict[str, _Footprint]]:
-    """Rebuild a session's arrays from its pieces, which arrive sorted by name and number."""
+def _assemble_plain_arrays(
+    rows: Iterable[Any],
+) -> tuple[dict[str, Array], dict[str, _Footprint], dict[str, list[_Piece]]]:
+    """Rebuild arrays from their pieces, which arrive sorted by name and number. Set aside those that have an origin."""
     arrays: dict[str, Array] = {}
     footprints: dict[str, _Footprint] = {}
     deferred: dict[str, list[_Piece]] = {}
@@ -217,9 +272,7 @@ def _assemble_arrays(rows: Iterable[Any]) -> tuple[dict[str, Array], dict[str, _
             deferred[name] = [first, *pieces]  # the array that it starts as may not have been read yet
         else:
             arrays[name], footprints[name] = _assemble_array(first, pieces, arrays)
-    for name, (first, *patches) in deferred.items():
-        arrays[name], footprints[name] = _assemble_array(first, patches, arrays)
-    return arrays, footprints
+    return arrays, footprints, deferred
 
 
 def _verify(name: str, rows: Iterable[Any]) -> Iterator[_Piece]:
@@ -249,4 +302,6 @@ def _assemble_array(first: _Piece, rest: Iterable[_Piece], origins: Mapping[str,
             array.ravel().view(np.uint8).data[offset : offset + len(data)] = data
             offset += len(data)
         piece_count += 1
+    if not origin and offset != array.nbytes:  # No manifest counts the pieces of a shared array.
+        raise damaged_error("some of its pieces are missing")
     return freeze(array), _Footprint(piece_count, patch_budget)

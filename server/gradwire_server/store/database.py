@@ -1,7 +1,7 @@
 """Transactions and queries that work alike on SQLite and PostgreSQL. One thread writes at a time, and many may read."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from gradwire_engine.core.context import WouldBlock
 from gradwire_server.logs import logger
 from gradwire_server.protocol.problems import StorageError
-from gradwire_server.store.schema import PieceRow, SessionRecord, pieces, sessions
+from gradwire_server.store.schema import PieceRow, SessionRecord, pieces, sessions, shares
 
 R = TypeVar("R")
 Cursor: TypeAlias = Any
@@ -30,6 +30,11 @@ class _Statements(NamedTuple):
     put_piece: str
     truncate_array: str
     delete_pieces: str
+    put_share: str
+    delete_share: str
+    list_shares: str
+    count_pieces: str
+    count_shares: str
 
 
 def _compile_statements(engine: Engine, insert: DialectInsert) -> _Statements:
@@ -41,8 +46,11 @@ def _compile_statements(engine: Engine, insert: DialectInsert) -> _Statements:
         values = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
         return sql(statement.on_conflict_do_update(index_elements=table.primary_key.columns, set_=values))
 
+    def matching(table: Table, *keys: str) -> list[ColumnElement[bool]]:
+        return [table.c[key] == bindparam(key) for key in keys]
+
     def delete(table: Table, keys: list[str], *conditions: ColumnElement[bool]) -> str:
-        return sql(table.delete().where(*(table.c[key] == bindparam(key) for key in keys), *conditions))
+        return sql(table.delete().where(*matching(table, *keys), *conditions))
 
     return _Statements(
         put_record=upsert(sessions),
@@ -50,6 +58,11 @@ def _compile_statements(engine: Engine, insert: DialectInsert) -> _Statements:
         put_piece=upsert(pieces),
         truncate_array=delete(pieces, ["tenant", "session", "name"], pieces.c.number >= bindparam("number")),
         delete_pieces=delete(pieces, ["tenant", "session"]),
+        put_share=upsert(shares),
+        delete_share=delete(shares, ["tenant", "session", "name"]),
+        list_shares=sql(select(shares.c.name, shares.c.shared).where(*matching(shares, "tenant", "session"))),
+        count_pieces=sql(select(func.count()).where(*matching(pieces, "tenant", "session"))),
+        count_shares=sql(select(func.count()).where(*matching(shares, "tenant", "shared"))),
     )
 
 
@@ -80,6 +93,29 @@ class Transaction:
 
     def delete_pieces(self, tenant: str, session: str) -> None:
         self._cursor.execute(self._statements.delete_pieces, (tenant, session))
+
+    def count_pieces(self, tenant: str, session: str) -> int:
+        return int(self._cursor.execute(self._statements.count_pieces, (tenant, session)).fetchone()[0])
+
+    def list_shares(self, tenant: str, session: str) -> dict[str, str]:
+        return dict(self._cursor.execute(self._statements.list_shares, (tenant, session)).fetchall())
+
+    def put_share(self, tenant: str, session: str, name: str, shared: str) -> None:
+        self._cursor.execute(self._statements.put_share, (tenant, session, name, shared))
+
+    def change_shares(self, tenant: str, session: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+        """Replace some of a session's shares, and delete the shared arrays that no session uses any more.
+
+        Writing the tenant's empty row first makes the hosts of a cluster take turns until they commit.
+        """
+        self.put_share(tenant, "", "", "")
+        for name in old:
+            self._cursor.execute(self._statements.delete_share, (tenant, session, name))
+        for name, shared in new.items():
+            self.put_share(tenant, session, name, shared)
+        for shared in set(old.values()):
+            if not self._cursor.execute(self._statements.count_shares, (tenant, shared)).fetchone()[0]:
+                self.delete_pieces(tenant, shared)
 
 
 TransactionBody: TypeAlias = Callable[[Transaction], None]

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple, TypeAlias
 
-from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, MetaData, String, Table
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
 
 from gradwire_engine.core.dtypes import FloatType
 
-FORMAT = "1"
+FORMAT = "2"
 MANIFEST = "gradwire/seal"
 """The name of the piece in which each session keeps, as JSON, the number of its other pieces and its record."""
 
@@ -47,6 +47,17 @@ pieces = Table(
     Column("label", LargeBinary, nullable=False),
     Column("checksum", BigInteger, nullable=False),
     Column("data", LargeBinary, nullable=False),
+)
+
+# Which of the sessions' arrays start as which shared array. That one's pieces go when its last row here does.
+shares = Table(
+    "shares",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("session", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("shared", String, nullable=False),
+    Index("shares_by_array", "tenant", "shared"),
 )
 
 PieceRow: TypeAlias = tuple[str, str, str, int, bytes, int, bytes | memoryview]

@@ -38,9 +38,13 @@ _MAX_REPAIR_ATTEMPTS = 100  # a disk that needs more is failing
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # SQLite reports a quota, or a limit on a file's size, as a write that failed.
 _DISK_FULL_SQLITE_ERRORS = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE")
-_DELETE_SOME_PIECES = (
-    "DELETE FROM pieces WHERE rowid IN (SELECT rowid FROM pieces WHERE tenant = ? AND session = ? LIMIT ?)"
-)
+# These are the session's own pieces, and those of the shared arrays that no other session uses.
+_DELETE_SOME_PIECES = """
+    DELETE FROM pieces WHERE rowid IN (SELECT rowid FROM pieces WHERE tenant = :tenant AND session IN (
+        SELECT :session UNION SELECT shared FROM shares WHERE tenant = :tenant AND session = :session
+        EXCEPT SELECT shared FROM shares WHERE tenant = :tenant AND session != :session
+    ) LIMIT :count)
+"""
 
 
 class SqliteStore(SessionStore):
@@ -206,7 +210,7 @@ class SqliteStore(SessionStore):
         """
 
         def delete_pieces(count: int) -> bool:
-            self._cursor.execute(_DELETE_SOME_PIECES, (tenant, session, count))
+            self._cursor.execute(_DELETE_SOME_PIECES, {"tenant": tenant, "session": session, "count": count})
             return bool(self._cursor.rowcount == count)
 
         with self._write_lock:

@@ -9,7 +9,7 @@ from sqlalchemy import Row, select
 from gradwire_engine.core.errors import quote
 from gradwire_server.protocol.problems import ConflictError
 from gradwire_server.store.database import SessionStore, Transaction
-from gradwire_server.store.schema import pieces
+from gradwire_server.store.schema import pieces, shares
 
 
 def copy_store(source: SessionStore, target: SessionStore) -> int:
@@ -18,6 +18,7 @@ def copy_store(source: SessionStore, target: SessionStore) -> int:
     # The keys come from `pieces`, because each tenant also stores pieces that belong to no session.
     query = select(pieces.c.tenant, pieces.c.session).distinct()
     piece_keys = source.read(lambda connection: connection.execute(query).all())
+    share_rows = source.read(lambda connection: connection.execute(shares.select()).all())
     existing = {(record.tenant, record.id) for record in target.records()}
     if conflicts := existing & {(record.tenant, record.id) for record in records}:
         tenant, session = min(conflicts)
@@ -26,6 +27,8 @@ def copy_store(source: SessionStore, target: SessionStore) -> int:
     def write(transaction: Transaction) -> None:
         for tenant, session in piece_keys:
             source.read_pieces(tenant, session, functools.partial(_replace_pieces, transaction, tenant, session))
+        for row in share_rows:
+            transaction.put_share(*row)
         for record in records:
             transaction.put_record(record._replace(owner=None))
 

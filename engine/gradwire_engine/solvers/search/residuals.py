@@ -66,7 +66,7 @@ class ResidualsQuery(DerivativeQuery[ResidualsResult]):
     def find_linear_elements(self, model: Model, feed: Feed, is_free: Array) -> Array:
         """Return a mask of the free elements in which the graph shows the residuals to be jointly linear."""
         with building():
-            trace = Trace(model.graph, get_dependencies(model.graph, self), get_binding(model, self, feed))
+            trace = Trace(model.graph, get_dependencies(model.graph, self, feed), get_binding(model, self, feed))
             with use_scope(trace.scope):
                 return find_linear_elements(*self.function(trace), is_free)
 

@@ -98,7 +98,8 @@ class ShardedTrainer(Trainer):
             if not np.isfinite(curves[0]).all():
                 raise attach_node(self._settings.loss, NonFiniteError("the loss is not finite"))
             with write_lock():
-                apply_gradients(self._model, {name: totals[gradient_key(name)] for name in self._updated}, Feed())
+                gradients = {name: totals[gradient_key(name)] for name in self._updated}
+                apply_gradients(self._model, gradients, Feed(), optimizer=self._settings.optimizer)
                 self._record(curves)
 
     def _sum_shards(self, rows: Array) -> dict[ResultKey, Array]:

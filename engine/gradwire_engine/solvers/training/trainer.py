@@ -68,7 +68,7 @@ class Trainer(Solver):
         self._feed = model.feed(settings, is_change=True, training=True)
         if state:
             self._feed = self._feed._replace(key=tuple(state["key"]))
-        self._query = LossStep(tuple(settings.metrics), model.optimizer_state.rule, settings.loss)
+        self._query = LossStep(tuple(settings.metrics), model.optimizer_state.rule(settings.optimizer), settings.loss)
         self._sampler: BatchSampler | None = None
         """None if each step sees all rows."""
         self._validator: Validator | None = None
@@ -211,7 +211,7 @@ class Trainer(Solver):
         """Run the current burst, or a new one, until it ends, pauses or fails. A step that fails changes nothing."""
         burst = self._burst = self._burst or self._plan_burst()
         model = self._model
-        arrays = model.program_inputs(burst.program, self._feed, model.optimizer_state.step_inputs())
+        arrays = model.program_inputs(burst.program, self._feed, model.optimizer_state.step_inputs(self._query.rule))
         already_completed = [execution.completed for execution in burst.executions]
         own, *others = burst.executions
 
@@ -226,7 +226,7 @@ class Trainer(Solver):
         # Steps that completed have changed the model, so they are counted even if a later one failed.
         for execution, first in zip(burst.executions, already_completed, strict=True):
             if execution.completed > first:
-                model.optimizer_state.count_steps(execution.completed - first)
+                model.optimizer_state.count_steps(self._query.rule, execution.completed - first)
                 new = slice(first, execution.completed)
                 self._record([execution.results[value_key(name)][new].ravel() for name in self._recorded_nodes])
         for error in errors:
@@ -271,7 +271,7 @@ class Trainer(Solver):
             counters = first_counter + self._steps + np.arange(steps)
             streams[RANDOM_KEY] = np.column_stack([np.full(steps, seed), counters])
         if SCHEDULE_POSITION in program.inputs:
-            position = self._model.optimizer_state.schedule_position
+            position = self._model.optimizer_state.positions[self._query.rule.name]
             streams[SCHEDULE_POSITION] = position + np.arange(steps, dtype=np.float64)
         return streams
 

@@ -5,6 +5,7 @@ from gradwire_engine.fitting.schemas import FitReport, PosteriorReport
 from gradwire_engine.model import queries, steps
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend, Model
+from gradwire_engine.model.profiling import profile
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, endpoint
 from gradwire_server.sessions import reads
@@ -40,9 +41,9 @@ def forward(session: Session, body: m.ForwardRequest) -> m.ForwardReply:
 
     def compute(model: Model) -> m.ForwardReply:
         feed = model.feed(body)
-        values = queries.forward(model, body.outputs, feed)
+        values, seconds = queries.forward(model, body.outputs, feed), reads.profile_of(model, body, feed)
         tape = session.tapes.add(feed._replace(resident=model.read(list(model.tensors)))) if body.keep else None
-        return m.ForwardReply(values=values, tape=tape)
+        return m.ForwardReply(values=values, tape=tape, profile=seconds)
 
     return session.read(compute)
 
@@ -56,10 +57,12 @@ def backward(session: Session, preconditions: Preconditions, body: m.BackwardReq
             feed = model.feed(body, is_change=body.accumulate, training=body.accumulate)
         else:
             feed = _feed_from_tape(session, body.tape, body)
+        # The profile comes first, since nothing may fail once gradients have accumulated.
+        seconds = reads.profile_of(model, body, feed)
         result = queries.backward(
             model, body.of, body.wrt, feed, cotangent=body.cotangent, outputs=body.outputs, accumulate=body.accumulate
         )
-        return m.BackwardReply(values=result.values, gradients=result.gradients, version=version)
+        return m.BackwardReply(values=result.values, gradients=result.gradients, version=version, profile=seconds)
 
     return session.change(preconditions, compute) if body.accumulate else session.read(compute)
 
@@ -83,12 +86,20 @@ def step(session: Session, preconditions: Preconditions, body: m.StepRequest) ->
         if body.loss is not None and body.gradients is not None:
             raise GraphError("give either a loss or gradients, not both")
         feed = model.feed(body, is_change=True, training=True)
+        seconds = None
+        if body.profile and body.loss is not None:
+            wrt = model.optimizer_state.rule(body.optimizer).parameters(model.graph)
+            seconds = profile(model, feed, [body.loss, *body.outputs], wrt)
         if body.loss is None:
-            result = steps.apply_gradients(model, body.gradients, feed, outputs=body.outputs)
+            result = steps.apply_gradients(model, body.gradients, feed, outputs=body.outputs, optimizer=body.optimizer)
         else:
-            result = steps.step(model, body.loss, feed, outputs=body.outputs)
+            result = steps.step(model, body.loss, feed, outputs=body.outputs, optimizer=body.optimizer)
         return m.StepReply(
-            values=result.values, gradient_norm=result.gradient_norm, steps=model.optimizer_state.steps, version=version
+            values=result.values,
+            gradient_norm=result.gradient_norm,
+            steps=model.optimizer_state.steps,
+            version=version,
+            profile=seconds,
         )
 
     return session.change(preconditions, apply)
@@ -97,28 +108,28 @@ def step(session: Session, preconditions: Preconditions, body: m.StepRequest) ->
 @endpoint("POST", f"{SESSION}/jvp", try_nonblocking=True)
 def jvp(session: Session, body: m.DirectionalRequest) -> m.JvpReply:
     """Compute a node's derivative along a direction: a Jacobian-vector product."""
-    return session.read(lambda model: reads.jvp(model, body))
+    return session.read(lambda model: reads.with_profile(reads.jvp(model, body), model, body))
 
 
 @endpoint("POST", f"{SESSION}/hvp", try_nonblocking=True)
 def hvp(session: Session, body: m.DirectionalRequest) -> m.HvpReply:
     """Compute a Hessian-vector product."""
-    return session.read(lambda model: reads.hvp(model, body))
+    return session.read(lambda model: reads.with_profile(reads.hvp(model, body), model, body))
 
 
 @endpoint("POST", f"{SESSION}/jacobian", try_nonblocking=True)
 def jacobian(session: Session, body: m.MatrixRequest) -> m.JacobianReply:
     """Compute a node's Jacobians."""
-    return session.read(lambda model: reads.jacobian(model, body))
+    return session.read(lambda model: reads.with_profile(reads.jacobian(model, body), model, body))
 
 
 @endpoint("POST", f"{SESSION}/hessian", try_nonblocking=True)
 def hessian(session: Session, body: m.MatrixRequest) -> m.HessianReply:
     """Compute a scalar node's gradients and Hessian."""
-    return session.read(lambda model: reads.hessian(model, body))
+    return session.read(lambda model: reads.with_profile(reads.hessian(model, body), model, body))
 
 
 @endpoint("POST", f"{SESSION}/check")
 def check(session: Session, body: m.CheckRequest) -> m.CheckReply:
     """Compare gradients with finite differences."""
-    return session.read(lambda model: reads.check(model, body))
+    return session.read(lambda model: reads.with_profile(reads.check(model, body), model, body))

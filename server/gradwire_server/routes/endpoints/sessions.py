@@ -1,29 +1,35 @@
-"""The endpoints that open, describe and delete sessions, and those that read and write their graphs and tensors."""
+"""The endpoints that open, describe and delete sessions, and those that read and change their graphs."""
 
 from collections.abc import Callable
 
-from gradwire_engine.core.errors import GraphError
+from gradwire_engine.core.errors import GradwireError, GraphError, quote
 from gradwire_engine.graph.export import to_dot, to_text
 from gradwire_engine.graph.graph import Graph
+from gradwire_engine.model.edits import without_node
 from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
-from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, TSV, XLS, XLSX, File
+from gradwire_server.protocol.codecs import ONNX, SAFETENSORS, File
 from gradwire_server.routes.table import SESSION, Text, endpoint
 from gradwire_server.sessions import descriptions
 from gradwire_server.sessions.checkpoints import decode_checkpoint, encode_checkpoint
 from gradwire_server.sessions.preconditions import UNCONDITIONAL, Preconditions
+from gradwire_server.sessions.publications import read_publications
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
-from gradwire_server.sessions.uploads import read_upload
-from gradwire_server.settings import Settings
 from gradwire_server.subprocesses.graphviz import SVG, render_svg
 
 
-@endpoint("POST", "/v1/sessions", 201, files=[SAFETENSORS])
+@endpoint("POST", "/v1/sessions", 201, files=[SAFETENSORS, ONNX])
 def create_session(
     tenant: Tenant, preconditions: Preconditions, body: m.NewSession | File, query: m.RestoreParams
 ) -> m.SessionInfo:
-    """Open a session on a graph, or from a checkpoint."""
+    """Open a session on a graph, from a checkpoint, or on an ONNX model."""
+    if isinstance(body, File) and body.media_type == ONNX:
+        from gradwire_server.sessions.onnx import decode_onnx  # It would slow the server's start.
+
+        return tenant.open(preconditions, query, lambda: decode_onnx(body.content, query))
+    if query.trainable is not None:
+        raise GraphError(f"trainable is for a body of the type {ONNX}")
     if isinstance(body, File):
         return tenant.open(preconditions, query, lambda: decode_checkpoint(body.content))
     if misplaced := query.model_fields_set & m.SessionOptions.model_fields.keys():
@@ -77,9 +83,64 @@ def add_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes, 
     return session.change(preconditions, extend)
 
 
-@endpoint("GET", f"{SESSION}/graph", files=[SVG])
-def export_graph(session: Session, query: m.ExportParams) -> m.SeededGraph | Text:
-    """Export the graph as it was declared: as JSON that opens another session, as DOT, as SVG, or as text."""
+@endpoint("PUT", f"{SESSION}/nodes")
+def replace_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes) -> m.SessionInfo:
+    """Replace nodes by name, and add those whose names are new. Every tensor that still fits is kept."""
+    return _become(session, preconditions, lambda model: model.with_graph(model.graph.with_changed_nodes(body.nodes)))
+
+
+@endpoint("DELETE", f"{SESSION}/nodes/{{name}}")
+def delete_node(session: Session, name: str, preconditions: Preconditions) -> m.SessionInfo:
+    """Remove a node that no other uses."""
+    return _become(session, preconditions, lambda model: model.with_graph(without_node(model.graph, name)))
+
+
+@endpoint("POST", f"{SESSION}/restore", files=[SAFETENSORS])
+def restore_session(
+    tenant: Tenant, session: Session, preconditions: Preconditions, body: m.Source | File
+) -> m.SessionInfo:
+    """Make the session a copy of another, or of a checkpoint, with its optimizers. It keeps its id, and its jobs."""
+    try:
+        if isinstance(body, File):
+            source = decode_checkpoint(body.content)
+        else:
+            source_id = body.session
+            source = tenant.run_at_owner(source_id, lambda holder: holder[source_id].fork_model(UNCONDITIONAL))
+    except GradwireError:
+        session.check_repeat(preconditions)  # The source may have been deleted since this request first succeeded.
+        raise
+    return _become(session, preconditions, lambda _: source)
+
+
+def _become(session: Session, preconditions: Preconditions, build: Callable[[Model], Model]) -> m.SessionInfo:
+    def replace(model: Model, version: int) -> m.SessionInfo:
+        new = build(model)
+        for published in read_publications(session.record).values():
+            if (
+                missing := {*published.inputs} - new.graph.leaves.keys()
+                | {*published.outputs} - new.graph.tensors.keys()
+            ):
+                detail = f"the published model {quote(published.name)} needs {quote(min(missing))}; withdraw it first"
+                raise GraphError(detail, code="in_use")
+        model.become(new)
+        session.tapes.clear()
+        return descriptions.describe_change(session, model, version)
+
+    return session.change(preconditions, replace)
+
+
+@endpoint("GET", f"{SESSION}/graph", files=[SVG, ONNX])
+def export_graph(session: Session, query: m.ExportParams) -> m.SeededGraph | Text | File:
+    """Export the graph as it was declared: as JSON that opens another session, as DOT, as SVG, or as text.
+
+    As ONNX, it has the session's present values.
+    """
+    if query.format == "onnx":
+        from gradwire_server.sessions.onnx import encode_onnx
+
+        return File(encode_onnx(session.fork_model(UNCONDITIONAL), query), ONNX)
+    if query.outputs is not None or query.sizes:
+        raise GraphError("outputs and sizes are for format=onnx")
     graph, seed = session.read(lambda model: (model.graph, model.seed))
     match query.format:
         case "dot":
@@ -89,73 +150,3 @@ def export_graph(session: Session, query: m.ExportParams) -> m.SeededGraph | Tex
         case "text":
             return Text(to_text(graph), "text/plain")
     return m.SeededGraph(nodes=graph.nodes(), dtype=graph.dtype, seed=seed)
-
-
-@endpoint("GET", f"{SESSION}/tensors", has_etag=True)
-def read_tensors(session: Session, query: m.TensorParams) -> m.Resident:
-    """Read the tensors that the session holds."""
-    return session.read(lambda model: m.Resident(tensors=model.read(query.name_list), version=session.version))
-
-
-@endpoint("GET", f"{SESSION}/summaries")
-def summarise_tensors(session: Session, query: m.TensorParams) -> m.Summaries:
-    """Read the range, mean and histogram of tensors that the session holds."""
-    tensors = session.read(lambda model: model.read(query.name_list))
-    return m.Summaries(summaries={name: descriptions.summarize_tensor(x) for name, x in tensors.items()})
-
-
-@endpoint("PATCH", f"{SESSION}/tensors", files=[CSV, TSV, XLSX, XLS, NPZ, SAFETENSORS])
-def assign_tensors(
-    session: Session, preconditions: Preconditions, body: m.Assignment | File, query: m.UploadParams, settings: Settings
-) -> m.Assigned:
-    """Give inputs and parameters values that stay in the session, from a message or from a file."""
-    if isinstance(body, File):
-        tensors, notes = read_upload(body, query, descriptions.describe_session(session).nodes, settings.max_body)
-    elif query.model_fields_set - m.UrlParams.model_fields.keys():
-        raise GraphError("these options are for a file; send its type as the Content-Type, such as text/csv")
-    else:
-        tensors, notes = body.tensors, []
-
-    def assign(model: Model, version: int) -> m.Assigned:
-        model.assign(tensors)
-        return m.Assigned(version=version, warnings=notes or None)
-
-    return session.change(preconditions, assign)
-
-
-@endpoint("POST", f"{SESSION}/grow")
-def grow_tables(session: Session, preconditions: Preconditions, body: m.Growth) -> m.Changed:
-    """Add rows to tables. New rows come from `init`, and old ones keep their optimizer state."""
-    return _change(session, preconditions, lambda model: model.grow(body.rows))
-
-
-@endpoint("GET", f"{SESSION}/gradients")
-def read_gradients(session: Session) -> m.Accumulated:
-    """Read the gradients that have accumulated."""
-    return session.read(lambda model: m.Accumulated(gradients=model.optimizer_state.accumulated))
-
-
-@endpoint("DELETE", f"{SESSION}/gradients")
-def clear_gradients(session: Session, preconditions: Preconditions) -> m.Changed:
-    """Clear the gradients that have accumulated."""
-
-    def clear(model: Model) -> None:
-        model.optimizer_state.accumulated = {}
-
-    return _change(session, preconditions, clear)
-
-
-@endpoint("PUT", f"{SESSION}/optimizer")
-def set_optimizer(session: Session, preconditions: Preconditions, body: m.OptimizerChoice) -> m.Changed:
-    """Set the optimizer. If it is of the same kind as the current one, it keeps that one's state."""
-    return _change(session, preconditions, lambda model: model.set_optimizer(body.root))
-
-
-def _change(session: Session, preconditions: Preconditions, modify: Callable[[Model], None]) -> m.Changed:
-    """Make a change whose reply is only the new version."""
-
-    def apply(model: Model, version: int) -> m.Changed:
-        modify(model)
-        return m.Changed(version=version)
-
-    return session.change(preconditions, apply)

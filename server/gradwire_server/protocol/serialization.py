@@ -73,6 +73,13 @@ class NameTable:
         self.nodes |= info.nodes
         self.functions.update(info.functions or ())
 
+    def replace_description(self, info: SessionInfo) -> None:
+        """Forget the nodes that the session no longer has, so that their tensors can be added again."""
+        self.nodes, self.functions = dict(info.nodes), set(info.functions or ())
+        known = self.nodes.keys() | self.functions
+        self.names = {x: name for x, name in self.names.items() if name in known}
+        self.layers = {key: owner for key, owner in self.layers.items() if owner.name in known}
+
     def commit(self, pending: "PendingNodes") -> None:
         """Record the names of nodes that the server has accepted."""
         self.names |= pending.names

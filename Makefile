@@ -23,10 +23,10 @@ test-peers: .venv/dev .venv/peers
 # The tests that need PostgreSQL, nginx, Ray and docker compose. The first two runs repeat ordinary tests, on PostgreSQL
 # and on a cluster.
 test-cluster: .venv/dev .venv/cluster
-	$(BIN)/pytest --postgres tests/server/test_store.py tests/server/test_retries.py tests/server/test_resuming.py tests/server/test_draws.py \
+	$(BIN)/pytest --postgres tests/server/test_store.py tests/server/test_retries.py tests/server/test_resuming.py tests/server/test_draws.py tests/server/test_lifecycle.py \
 		tests/endurance/test_kills.py
 	$(BIN)/pytest --cluster tests/server/test_sessions.py tests/server/test_jobs.py tests/server/test_wire.py tests/server/test_channel.py \
-		tests/server/test_retries.py tests/server/test_checkpoints.py tests/client
+		tests/server/test_retries.py tests/server/test_checkpoints.py tests/server/test_lifecycle.py tests/client
 	$(BIN)/pytest tests/cluster
 
 # Runs the Dockerfile's steps in a minimal Debian. This needs root, mmdebstrap and micromamba.

@@ -165,14 +165,14 @@ class BaseSession(DerivativeCalls, Generic[J]):
     @remote_call
     async def rows(self, table: Ref, rows: Sequence[int]) -> Array:
         """Return some rows of an input or a parameter."""
-        (name,) = await self._resolve_names(table) or ()
+        (name,) = await self._resolve_names(table) or []
         query = {"names": name, "rows": ",".join(map(str, rows))}
         return Arrays((await self._transport.send("GET", f"{self._path}/tensors", query=query))["tensors"])[name]
 
     @remote_call
     async def assign_rows(self, table: Ref, rows: Sequence[int], values: ArrayLike) -> None:
         """Write some rows of an input or a parameter. The optimizers forget what they knew of those rows."""
-        (name,) = await self._resolve_names(table) or ()
+        (name,) = await self._resolve_names(table) or []
         written = {"rows": to_wire_array(name, rows), "values": to_wire_array(name, values)}
         await self._transport.send("PATCH", f"{self._path}/tensors", {"tensors": {name: written}})
 
@@ -267,11 +267,10 @@ class BaseSession(DerivativeCalls, Generic[J]):
         return Backward.of(reply, of, self._table.name_of)
 
     @remote_call
-    async def profile(self, of: Refs, wrt: Refs = (), **options: Unpack[CallOptions]) -> dict[str, float]:
+    async def profile(self, of: Ref, wrt: Refs = (), **options: Unpack[CallOptions]) -> dict[str, float]:
         """Return the seconds that each node takes by itself, the slowest first, with its gradient by any `wrt`."""
-        first, *others = as_list(of) or ()
-        fields = {"of": first, "wrt": as_list(wrt), "outputs": others, "cotangent": 1}
-        route, fields = ("backward", fields) if fields["wrt"] else ("forward", {"outputs": as_list(of)})
+        fields: dict[str, Any] = {"of": of, "wrt": as_list(wrt), "cotangent": 1}
+        route, fields = ("backward", fields) if fields["wrt"] else ("forward", {"outputs": [of]})
         return dict((await self._request("POST", route, **fields, **options, profile=True))["profile"])
 
     @remote_call

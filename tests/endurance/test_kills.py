@@ -120,3 +120,47 @@ def test_a_sampler_that_is_killed_gives_the_draws_of_one_that_was_not(tmp_path):
         assert "cancelled after" in cancelled["warnings"][-1]
         whole = session("POST", "/jobs?wait=60", **request, draws=cancelled["draws_per_chain"])
         assert session("GET", f"{job}/draws") == session("GET", f"/jobs/{whole['id']}/draws")
+
+
+def test_no_change_to_a_serving_model_is_lost_or_doubled(tmp_path, is_long):
+    rng, stop = random.Random(1), threading.Event()
+    base = node("base", "parameter", shape=[40_000], init={"kind": "normal"}, requires_grad=False)
+    nodes = [*NOISY, base, node("seen", "input", shape=["m"]), node("average", "parameter", value=np.zeros(50))]
+
+    def evolve(session, number):
+        session.append({"seen": [number]})
+        with session.fork(durable=session.id == "live") as trial:
+            trial.replace(formulas(blend=f"(average + w + base[{number}]) / 2", extra="2 * w"))
+            trial.step("loss", inputs={"ids": [number, 1]}, optimizer="other" if number % 2 else None)
+            trial.store({"average": "blend"})
+            session.restore(trial)
+        session.assign_rows("table", [1], number)
+        session.remove("extra")
+
+    def evolve_until_stopped():
+        for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            evolve(live, number)
+            done.append(number)
+
+    with ServerProcess(tmp_path, log_level="error") as server, gw.connect(server.url) as client:
+        live, twin = (open_session(client, name, nodes, gw.optim.Adam()) for name in ("live", "twin"))
+        for session in (live, twin):
+            session.set_optimizer(gw.optim.SGD(momentum=0.9, groups=[{"parameters": ["w"], "lr": 0.1}]), name="other")
+        done = []
+        with ThreadPoolExecutor(1) as pool:
+            evolving = pool.submit(evolve_until_stopped)
+            try:
+                for _ in range(50 if is_long else 3):
+                    goal = len(done) + 2
+                    eventually(lambda: len(done) >= goal or evolving.done(), "two more rounds")  # noqa: B023 - called at once
+                    time.sleep(rng.uniform(0, 0.3))  # the random moment of the kill is what is tested
+                    server.kill()
+                    server.start()
+            finally:
+                stop.set()
+        evolving.result()
+        for number in done:
+            evolve(twin, number)
+        for session in (live, twin):
+            session.save(tmp_path / session.id)
+        assert (tmp_path / "live").read_bytes() == (tmp_path / "twin").read_bytes()

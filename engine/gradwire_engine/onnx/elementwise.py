@@ -6,6 +6,7 @@ The formulas also stand in for the operators that ONNX Runtime lacks in float64.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -47,9 +48,9 @@ def _erfc_coefficients() -> list[float]:
     """Return Shepherd and Laframboise's polynomial for `(1 + 2 x) * erfcx(x)`, with the highest power first."""
     from scipy.special import erfcx
 
-    def function(t: np.ndarray) -> np.ndarray:
+    def function(t: Any) -> Any:
         x = _ERFC_CENTRE * (1 + t) / (1 - t)
-        return np.asarray((1 + 2 * x) * erfcx(x))
+        return (1 + 2 * x) * erfcx(x)
 
     chebyshev = np.polynomial.chebyshev
     return list(chebyshev.cheb2poly(chebyshev.chebinterpolate(function, _ERFC_DEGREE))[::-1].tolist())

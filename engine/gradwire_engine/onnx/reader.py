@@ -91,8 +91,9 @@ class _Reader:
         if self._opset > (latest := onnx.defs.onnx_opset_version()):
             raise UnsupportedError(f"the model has opset {self._opset}, and this server knows those up to {latest}")
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._graphs = list(_nested_graphs([model.graph], [n for f in model.functions for n in f.node]))
-        self._nodes = [node for body in (*self._graphs, *model.functions) for node in body.node]
+        in_functions = [node for function in model.functions for node in function.node]
+        self._graphs = list(_nested_graphs([model.graph], in_functions))
+        self._nodes = [*(node for graph in self._graphs for node in graph.node), *in_functions]
         self._refusals: dict[str, None] = {}
         self._names: dict[str, str] = {}
         self._taken = set(NUMBER_WORDS)
@@ -102,8 +103,8 @@ class _Reader:
 
     def read(self, trainable: Sequence[str] | None) -> ImportedModel:
         graph = self._graph
-        for value in itertools.chain(graph.input, graph.output, graph.initializer):
-            self._name(value.name)
+        for name in [x.name for x in (*graph.input, *graph.output)] + [x.name for x in graph.initializer]:
+            self._name(name)
         for node in self._nodes:
             if not self._is_known(node):
                 self._refusals[_title(node)] = None
@@ -208,12 +209,14 @@ class _Reader:
 
     def _run_node(self, node: NodeProto, frame: _Frame) -> Sequence[Value]:
         if not self._is_known(node):
+            self._refusals[_title(node)] = None  # It may be within the function that defines another operator.
             raise _Skipped
         inputs = [_look_up(frame, name) if name else None for name in node.input]
         attributes = {}
         for attribute in node.attribute:
             if found := frame.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
                 attributes[attribute.name] = found
+        results: Sequence[Value]
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             results = self._call(function, inputs, defaults | attributes, frame)
@@ -273,7 +276,7 @@ class _Reader:
             return True
         if node.domain not in _STANDARD or not onnx.defs.has(node.op_type):
             return False
-        schema = onnx.defs.get_schema(node.op_type)
+        schema: Any = onnx.defs.get_schema(node.op_type)
         return bool(node.op_type in OPERATORS or schema.has_function or schema.has_context_dependent_function)
 
 

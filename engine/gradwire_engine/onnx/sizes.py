@@ -31,7 +31,8 @@ class SizeRules:
         self._samples, self._lowering = samples, lowering
         self._values: dict[Size, str] = dict(values.items())
         self._known: dict[tuple[int, ...], Size] = {}
-        for size in sorted(known, key=lambda size: (len(str(size)), str(size))):
+        sizes = sorted(known, key=lambda size: (len(str(size)), str(size)))
+        for size in (*sizes, *(total([size, -1]) for size in sizes)):  # A variance divides by one less.
             self._remember(size)
 
     def at_samples(self, size: Size) -> tuple[int, ...]:

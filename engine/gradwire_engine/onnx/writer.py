@@ -1,5 +1,6 @@
 """Writes some of a model's nodes as an ONNX model, in which the named sizes stay free."""
 
+import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -204,7 +205,7 @@ class _Export:
             return []
         rules = SizeRules(samples, self._sizes, lowering, values)
         rules.write(varying)
-        for size in sorted({inner for size in self._sizes for inner in _clipped_sizes(size)}, key=str):
+        for size in sorted(set(itertools.chain(*map(_clipped_sizes, self._sizes))), key=str):
             found = rules.at_samples(size)
             if min(found) < 0 < max(found):
                 raise GraphError("a slice's bound lies among the sizes that were tried")

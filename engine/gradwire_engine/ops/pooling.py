@@ -1,5 +1,5 @@
-"""Pooling. Inputs have shape [batch, channels, *space], and the batch axis is optional. With `ceil_mode`, a last patch may
-stick out beyond the padding, and only its part within that counts.
+"""Pooling. Inputs have shape [batch, channels, *space], and the batch axis is optional. With `ceil_mode`, a last
+patch may stick out beyond the padding, and only its part within that counts.
 """
 
 import functools

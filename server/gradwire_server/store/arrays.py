@@ -9,8 +9,8 @@ An array is stored as a numbered sequence of pieces, each a database row with a 
 Once an array's patches add up to a quarter of its size, its next write is a new base. This compaction keeps the store
 from growing with the number of steps.
 
-A large array that no step has just written is shared: the tenant stores it once, as a session of one array whose id is a
-slash and a digest of the content. That id is then the array's origin. So forks, and sessions that load the same file,
+A large array that no step has just written is shared: the tenant stores it once, as a session of one array whose id is
+a slash and a digest of the content. That id is then the array's origin. So forks, and sessions that load the same file,
 take no more room until they differ.
 
 Every write also replaces the session's manifest, which counts the other pieces so that a lost one is noticed.

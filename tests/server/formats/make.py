@@ -19,6 +19,7 @@ NODES = [
     node("fc", "Linear", "rows", out_features=2),
     node("declared", "parameter", value=[[1, 2]] * 2000, sparse=True),
     node("gain", "parameter", value=[1, 2]),
+    node("base", "parameter", shape=[2**15], init={"kind": "ones"}, requires_grad=False),
     *formulas(rows="embedding(ids, table)", loss="mean((fc * gain * declared[ids])^2)"),
 ]
 STEP = ["POST", "/v1/sessions/model/step", {"Idempotency-Key": "third"}, {"loss": "loss"}]
@@ -31,6 +32,7 @@ def fill(api):
     )
     job = model("POST", "/jobs?wait=60", kind="train", loss="loss", steps=2)["id"]
     api(*STEP[:3], **STEP[3])
+    model("PUT", "/optimizers/other", kind="sgd", groups=[{"parameters": ["fc.*"], "lr": 1}])
     model("POST", "/nodes", nodes=formulas(twice="2 * loss"))
     model("POST", "/backward", of="twice", accumulate=True)
     model("PUT", "/models/published", inputs=["gain"], outputs=["twice"])

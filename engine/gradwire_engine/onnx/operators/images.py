@@ -149,6 +149,8 @@ def _pooling(kind: str) -> Callable[..., Tensor]:
         if ceil_mode and auto_pad == "NOTSET":
             after = list(map(ceil_mode_padding, after, declared.spans, declared.strides))
         window = declared._replace(pads=[*declared.pads[:rank], *after])
+        if count_include_pad and window != declared and max(window.dilations) > 1:  # ONNX and its runtime disagree.
+            raise UnsupportedError("count_include_pad, ceil_mode and dilations together")
         if kind == "max":
             lowest = -math.inf if x.dtype in FLOATS else 0
             return _slide(window.pad(x, lowest), window, "max_pool", functools.partial(functools.reduce, maximum))
@@ -167,6 +169,10 @@ def _over_space(reduce: Callable[..., Tensor], x: Tensor, **options: float) -> T
     return reduce(x, axis=list(range(2, x.ndim)), keepdims=True, **options)
 
 
+def _global_norm(x: Data, p: float = 2) -> Tensor:
+    return _over_space(reductions.vector_norm, x, ord=p)
+
+
 register_all(
     {
         "MaxPool": _pooling("max"),
@@ -174,7 +180,7 @@ register_all(
         "LpPool": _pooling("norm"),
         "GlobalMaxPool": lambda x: _over_space(reductions.max, x),
         "GlobalAveragePool": lambda x: _over_space(reductions.mean, x),
-        "GlobalLpPool": lambda x, p=2: _over_space(reductions.vector_norm, x, ord=p),
+        "GlobalLpPool": _global_norm,
     }
 )
 

@@ -62,6 +62,14 @@ def test_a_value_and_its_gradient_at_any_size(nodes, shapes, rng):
             assert_close(actual, expected, 1e-10)
 
 
+def test_a_convolution_is_one_operator(rng):
+    layer = node("y", "Conv2d", "x", out_channels=4, kernel_size=[3, 2], stride=[2, 1], dilation=[1, 2], groups=2)
+    model, x = Model(Graph([IMAGES, layer], "float32")), rng.standard_normal((3, 2, 8, 7), np.float32)
+    content = write_model(model, ["y"])
+    assert b"Conv" in content
+    assert_close(runtime(content)(x=x), compute(model, ["y"], x=x), 1e-5)
+
+
 def test_what_went_out_comes_in_again(rng):
     model, x = with_gradient([X, W, *formulas(y="tanh(x @ w) - mean(x, axis=0)")]), rng.standard_normal((3, 4))
     again = load(write_model(model, ["y", "slope"]))

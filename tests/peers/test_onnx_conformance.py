@@ -1,6 +1,8 @@
 """ONNX's own cases come in, and every op of the table goes out, rightly or not at all."""
 
 import re
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -17,6 +19,7 @@ from gradwire_engine.onnx.writer import write_model
 from support.graphs import assert_close, formulas, node
 from support.onnx_models import compute, load, runtime
 from support.op_table import TABLE, operands
+from support.pages import ROOT
 
 
 def test_onnx_s_node_cases():
@@ -70,3 +73,11 @@ def test_each_op_goes_out_with_its_gradient(expr, dtype, tolerance):
         return
     for actual, expected in zip(runtime(content)(**values), compute(model, ["y", *slopes], **values), strict=True):
         assert_close(actual, expected, tolerance * (1 + abs(expected.astype(float)).max(initial=0)))
+
+
+def test_the_example_fine_tunes_the_published_encoder(tmp_path):
+    script = ROOT / "examples" / "low_rank_adapters.py"
+    printed = subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path)
+    before, after, difference = map(float, re.findall(r"-?\d\.\d+(?:e-\d+)?", printed))
+    assert before < 0 < after
+    assert difference < 1e-5

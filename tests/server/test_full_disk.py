@@ -87,8 +87,8 @@ def test_deleting_makes_room_on_a_full_disk_again_and_again(disk, tmp_path):
 
     with ServerProcess(tmp_path, disk.command) as server, httpx.Client(base_url=server.url, trust_env=False) as http:
         api = ApiClient(http)
-        for name in ("running", "stopped", "killed"):
-            api.session(weights(250_000), id=name)
+        for seed, name in enumerate(("running", "stopped", "killed")):  # Equal weights would be stored only once.
+            api.session(weights(250_000), id=name, seed=seed)
         tiny = [api("POST", "/v1/sessions", nodes=[])["id"] for _ in range(80)]
         # These two sessions are interleaved over so many pages that the log cannot hold the deletion of one.
         scattered, kept = (api.session([*COUNTER, *weights(1000)], CLIMB, id=name) for name in ("scattered", "kept"))

@@ -8,7 +8,7 @@ import pytest
 
 from gradwire_server.protocol.codecs import CSV, SAFETENSORS
 from support.graphs import assert_close, formulas, node
-from support.server import serving
+from support.server import ApiClient, serving
 
 PAIR = [node("body.a", "parameter", value=0), node("head.b", "parameter", value=0), *formulas(loss="body.a + head.b")]
 LARGE = np.arange(40_000.0).reshape(-1, 4)
@@ -20,6 +20,11 @@ TABLE = [
     *formulas(loss="sum((embedding(ids, table)[:, 0] - t)^2) + base[0]"),
 ]
 KEY = {"Idempotency-Key": "once"}
+
+
+@pytest.fixture
+def api(http):
+    return ApiClient(http)
 
 
 def values(session, names=""):
@@ -41,7 +46,7 @@ def test_groups_overlap_and_a_new_rate_keeps_the_state(api):
     for group, words in [
         ({"lr": 1}, "missing"),
         ({"parameters": "tail.*"}, "matches"),
-        ({"parameters": "*", "ll": 1}, "'lr'"),
+        ({"parameters": "*", "momentun": 1}, "'momentum'"),
     ]:
         assert words in session.expect_error(422, "PUT", "/optimizer", kind="sgd", groups=[group])["detail"]
 

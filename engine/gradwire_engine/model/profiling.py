@@ -41,7 +41,9 @@ def profile(model: Model, feed: Feed, outputs: Sequence[str], wrt: Collection[st
         with suppress(GraphError, NonFiniteError):  # A branch that the call did not take may fail.
             elapsed, results = _time(model, ForwardQuery(tuple(names)), own, {})
             values |= {name: results[value_key(name)] for name in names}
-            variables = tuple(name for name, x in sources.items() if x in active)
+            variables = tuple(
+                name for name, x in sources.items() if x in active and (name in values or name in graph.leaves)
+            )
             if variables and (y := graph[names[0]]).dtype in FLOATS:
                 query = BackwardQuery(names[0], variables, tuple(names[1:]), values[names[0]].shape)
                 elapsed, _ = _time(model, query, own, {COTANGENT: np.ones(values[names[0]].shape, y.dtype)})

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from gradwire_engine.core.tensor import Node, Tensor, TensorType, toposort
 from gradwire_engine.onnx import elementwise
 from gradwire_engine.onnx.values import ELEMENT_TYPES, UnsupportedError
 from gradwire_engine.ops.logic import where
+from gradwire_engine.ops.patches import patch_window
 from gradwire_engine.primitives.base import Literal, Placeholder, Primitive, literal
 from gradwire_engine.primitives.checks import Require, require
 from gradwire_engine.primitives.elementwise import Cast, Composite, Elementwise, cast
@@ -30,6 +32,15 @@ from gradwire_engine.transforms.while_loops import ReverseLoop, While
 
 _REDUCTIONS = {"add": "ReduceSum", "maximum": "ReduceMax", "minimum": "ReduceMin"}
 _BEFORE_THE_START = -(2**62)
+
+
+@dataclass(frozen=True)
+class _Convolution(Primitive):
+    """The product of some filters with an input's patches, which runtimes compute far quicker as one operator."""
+
+    kernel: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
 
 
 class Lowering:
@@ -110,6 +121,11 @@ class Lowering:
                 return self.add(_REDUCTIONS[op.combiner], x, op.axes)
             case MatMul(), _:
                 return self.add("MatMul", *inputs)
+            case _Convolution(), [x, filters]:
+                groups, count, _ = concrete_shape(filters.shape)
+                weight = reshape(filters, (groups * count, int(x.shape[1]) // groups, *op.kernel))
+                result = self.add("Conv", x, weight, group=groups, strides=op.strides, dilations=op.dilations)
+                return self.add("Reshape", result, shape)
             case Correlate(), [signal, kernel]:
                 steps = np.eye(signal.ndim, dtype=int).tolist()
                 patches = Window((*shape, kernel.shape[-1]), (0,) * y.ndim, tuple(map(tuple, [*steps, steps[-1]])))
@@ -305,7 +321,26 @@ def _shortened(node: Node) -> tuple[Primitive, Sequence[Tensor]]:
     if isinstance(op, Elementwise) and isinstance(source := node.inputs[0].node.op, Elementwise):  # noqa: SIM102
         if shortcut := elementwise.SHORTCUTS.get((op.name, source.name)):
             return shortcut, node.inputs[0].node.inputs
+    if isinstance(op, MatMul) and (convolution := _as_convolution(*node.inputs)):
+        return convolution
     return op, node.inputs[: 0 if isinstance(op, RandomUniform) else 2 if isinstance(op, Require) else None]
+
+
+def _as_convolution(filters: Tensor, columns: Tensor) -> tuple[Primitive, Sequence[Tensor]] | None:
+    """Recognise what `ops.convolution` writes for a batch in float32, the only type that every runtime convolves."""
+    if not (isinstance(columns.node.op, Reshape) and (filters.ndim, columns.ndim, filters.dtype) == (3, 4, "float32")):
+        return None
+    patches = columns.node.inputs[0].node
+    if not isinstance(window := patches.op, Window) or (rank := patches.inputs[0].ndim - 2) < 1:
+        return None
+    x, kernel = patches.inputs[0], concrete_shape(window.shape[2 : 2 + rank])
+    if len(window.shape) != 2 + 2 * rank or columns.shape[:2] != (x.shape[0], filters.shape[0]):
+        return None
+    dilations, strides = ([window.steps[first + k][2 + k] for k in range(rank)] for first in (2, 2 + rank))
+    is_whole = min(*strides, *dilations) > 0 and columns.shape[3] == math.prod(concrete_shape(window.shape[-rank:]))
+    if is_whole and window == patch_window(x.shape, range(2, x.ndim), kernel, strides, dilations):
+        return _Convolution(kernel, strides, dilations), [x, filters]
+    return None
 
 
 def _positions(window: Window, whole: Sequence[int]) -> tuple[int, Tensor]:

@@ -14,7 +14,7 @@ from gradwire_engine.core.errors import GraphError, LimitError, format_bytes, un
 from gradwire_engine.core.leaves import Input
 from gradwire_engine.core.memory import MemoryReservation
 from gradwire_engine.core.scope import Scope, use_scope
-from gradwire_engine.core.sizes import UNKNOWN, NamedSize, Size, evaluate_size, public_shape
+from gradwire_engine.core.sizes import UNKNOWN, NamedSize, Size, evaluate_size, product, public_shape
 from gradwire_engine.core.tensor import Node, toposort
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.binding import bind, find_dependencies
@@ -104,8 +104,9 @@ class _Export:
         if unknown := fixed.keys() - names.keys():
             raise unknown_name_error("size", min(unknown), names)
         self._free = [n for n in names if n not in fixed and any(n in graph[name].shape for name in self.inputs)]
-        nodes = _with_bodies(toposort([graph[name] for name in outputs]))
-        self._sizes = {size for node in nodes for x in node.outputs for size in x.shape} | set(self._free)
+        shapes = {x.shape for node in _with_bodies(toposort([graph[name] for name in outputs])) for x in node.outputs}
+        self._sizes = {size for shape in shapes for size in shape} | set(self._free)
+        self._counts = {product(shape) for shape in shapes} - {UNKNOWN}
 
     def write(self) -> onnx.GraphProto:
         errors: list[GraphError] = []
@@ -203,7 +204,7 @@ class _Export:
                         conditions.append((lowering.add("Equal", own, values[size]), f"the inputs disagree on {size}"))
         if not self._free:
             return []
-        rules = SizeRules(samples, self._sizes, lowering, values)
+        rules = SizeRules(samples, self._sizes | self._counts, lowering, values)
         rules.write(varying)
         for size in sorted(set(itertools.chain(*map(_clipped_sizes, self._sizes))), key=str):
             found = rules.at_samples(size)

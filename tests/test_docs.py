@@ -1,7 +1,7 @@
 """The manual's examples run against a real server, and its Python passes `mypy --strict`.
 
 A page's Python blocks make one script. A `console` block is commands after `$ `, each followed by what it prints.
-Blocks marked `python3` need PyTorch or JAX, and run with the tests of the adapters.
+Blocks marked `python3` need PyTorch, JAX or ONNX Runtime, and run with the tests of the adapters.
 """
 
 import os

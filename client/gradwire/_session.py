@@ -112,6 +112,7 @@ class BaseSession(DerivativeCalls, Generic[J]):
             reply = await self._transport.send("PUT", f"{self._path}/nodes", {"nodes": pending.json})
             self._table.replace_description(SessionInfo.read(reply))
             self._table.commit(pending)
+        emit_warnings(reply, UserWarning)
 
     @remote_call
     async def remove(self, node: Ref) -> None:
@@ -467,7 +468,10 @@ class BaseSession(DerivativeCalls, Generic[J]):
         """
         check_not_folder(path)
         query = {"format": "onnx", "sizes": ",".join(f"{name}:{size}" for name, size in sizes.items())}
-        query |= {"outputs": ",".join(await self._resolve_names(outputs) or ())}
+        nodes = as_list(outputs) or []
+        await self._add_missing(nodes)
+        # A layer's node has the layer's name, but the file's users expect the name that the result was given.
+        query["outputs"] = ",".join(x if isinstance(x, str) else x.name or self.name_of(x) for x in nodes)
         write_atomically(path, await self._transport.send("GET", f"{self._path}/graph", query=query))
 
     @remote_call

@@ -176,7 +176,9 @@ def test_a_rejected_training_call_keeps_the_optimizer(client):
         session.train("loss", gw.optim.Adam(), epoch=1)
     with pytest.raises(gw.GraphError, match="lr: expected greater than or equal to 0"):
         gw.optim.Adam(lr=-1)
-    for wrong in ("adam", {"kind": "adam"}, {}, gw.optim.Adam):
+    with pytest.raises(gw.GraphError, match="unknown optimizer 'adam'"):
+        session.train("loss", "adam", steps=1)
+    for wrong in ({"kind": "adam"}, {}, gw.optim.Adam):
         with pytest.raises(TypeError, match=r"an optimizer is made like gw\.optim\.Adam\("):
             session.train("loss", wrong, steps=1)
     assert session.describe().optimizer is None

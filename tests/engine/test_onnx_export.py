@@ -70,6 +70,13 @@ def test_a_convolution_is_one_operator(rng):
     assert_close(runtime(content)(x=x), compute(model, ["y"], x=x), 1e-5)
 
 
+def test_a_tail_and_a_nan_survive():
+    model = Model(Graph([X, *formulas(y="log(sigmoid(x[0]))", top="max(x, axis=1)")], "float32"))
+    tail, top = runtime(write_model(model, ["y", "top"]))(x=np.float32([[-16, -20, -60, 30], [1, np.nan, 2, 0]]))
+    assert_close(tail, [-16, -20, -60, 0], 1e-6)
+    np.testing.assert_array_equal(top, [30, np.nan])
+
+
 def test_what_went_out_comes_in_again(rng):
     model, x = with_gradient([X, W, *formulas(y="tanh(x @ w) - mean(x, axis=0)")]), rng.standard_normal((3, 4))
     again = load(write_model(model, ["y", "slope"]))

@@ -11,7 +11,8 @@ from support.graphs import assert_close
 from support.onnx_models import compute, load, parse, runtime
 
 F = np.float32
-SHAPES = """g (float[n, t, 6] x) => (float[n, 2, ?] y) <int64 zero = {0}, int64[1] first = {0}, int64[2] rest = {2, -1}> {
+SHAPES = """g (float[n, t, 6] x) => (float[n, 2, ?] y)
+    <int64 zero = {0}, int64[1] first = {0}, int64[2] rest = {2, -1}> {
     shape = Shape(x)
     n = Gather(shape, zero)
     lead = Unsqueeze(n, first)
@@ -47,6 +48,16 @@ def test_no_size_gets_fixed(text, rng):
     for shape in ((1, 1, 6), (3, 7, 6)):
         x = rng.normal(0, 5, shape).astype(F)
         assert_close(compute(model, ["y"], x=x), run(x=x), 1e-5)
+
+
+def test_branches_keep_their_own_initializers_and_the_last_update_wins():
+    branch = "b () => (float[2] k) <float[2] k = {%s}> {}"
+    text = f"""g (bool c) => (float[2] y) <int64[2] twice = {{0, 0}}> {{
+        k = If<then_branch = {branch % "1, 2"}, else_branch = {branch % "3, 4"}>(c)
+        y = ScatterElements(k, twice, k)
+    }}"""
+    model = load(parse(text))
+    assert [compute(model, ["y"], c=c)[0].tolist() for c in (True, False)] == [[2, 2], [4, 4]]
 
 
 def test_names_and_what_is_trainable():

@@ -72,5 +72,6 @@ def test_jax_s_checker_passes_under_jit_and_vmap(session, rng, is_wide):
         jax.config.update("jax_enable_x64", before)
 
 
-def test_the_manual_s_examples_run(url, tmp_path):
-    check_python(ROOT / "docs" / "adapters.md", "python3", url, tmp_path)
+@pytest.mark.parametrize("page", ["adapters.md", "onnx.md"])
+def test_the_manual_s_examples_run(page, url, tmp_path):
+    check_python(ROOT / "docs" / page, "python3", url, tmp_path)

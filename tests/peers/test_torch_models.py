@@ -47,6 +47,13 @@ def test_a_module_takes_pytorch_s_steps_and_runs_in_onnx_runtime(name, tmp_path)
     assert_close(runtime((tmp_path / "model.onnx").read_bytes())(**{argument: x.numpy()})[0], module(x).detach(), 1e-5)
 
 
+def test_an_embedding_keeps_its_padding():
+    with gw.connect() as client:
+        session = load(client, nn.Sequential(nn.Embedding(3, 1, padding_idx=0)), torch.tensor([0, 1]))
+        gradients = session.backward("output", cotangent=1, inputs={"input": [0, 1, 1]}).gradients
+    assert gradients["0.weight"].tolist() == [[0], [2], [0]]
+
+
 @pytest.mark.parametrize("smoothing", [0, 0.2])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("is_soft", [False, True])

@@ -109,7 +109,9 @@ def declare_another_value(api, session):
 
 
 def change_a_shape(api, session):
-    session("PUT", "/nodes", nodes=[node("table", "parameter", value=[[7]] * 3)])
+    assert (
+        "lost its value" in session("PUT", "/nodes", nodes=[node("table", "parameter", value=[[7]] * 3)])["warnings"][0]
+    )
     assert session("POST", "/step", loss="loss")["values"]["loss"] == pytest.approx(
         98 + values(session, "base")["base"][0]
     )
@@ -209,6 +211,19 @@ def test_a_shared_array_is_stored_once_and_goes_with_its_last_user(tmp_path):
         for session in (first, *forks):
             session("DELETE")
         assert stored_bytes() < 1000
+
+
+@pytest.mark.sqlite
+def test_a_damaged_shared_array_is_mended_by_the_next_session_that_has_it(tmp_path):
+    with serving(tmp_path) as api:
+        expected = api.session(TABLE, id="old").checkpoint()
+    with closing(sqlite3.connect(tmp_path / "gradwire.sqlite")) as connection, connection:
+        connection.execute("UPDATE pieces SET data = zeroblob(length(data)) WHERE session LIKE '/%'")
+    with serving(tmp_path) as api:
+        assert api.at("old").expect_error(503, "GET")["code"] == "damaged"
+        api.session(TABLE, id="new")
+    with serving(tmp_path) as api:
+        assert api.at("old").checkpoint() == api.at("new").checkpoint() == expected
 
 
 def test_layers_take_an_init_and_can_be_frozen(api):

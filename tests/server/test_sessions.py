@@ -57,7 +57,7 @@ def test_gradients_of_any_node_by_any_node(regression):
         ("/forward", {"outputs": ["loss"], "inputs": {"x": ROWS["x"]}}, "t", "has no value"),
         ("/forward", {"outputs": ["loss"], "inputs": ROWS | {"t": [1, 2, 3]}}, "t", "makes batch 3"),
         ("/forward", {"outputs": ["p"], "inputs": {"x": [1, 2, 3]}}, "x", "expected shape [batch, 2], got [3]"),
-        ("/forward", {"outputs": ["loss"], "inputs": {"p": [1]}}, "p", "computed"),
+        ("/forward", {"outputs": ["loss"], "inputs": ROWS | {"p": [[1]]}}, "p", "expected shape [batch]"),
         ("/forward", {"outputs": ["los"]}, "los", "did you mean 'loss'"),
         ("/forward", {"output": ["loss"]}, None, "did you mean 'outputs'"),
         ("/forward", {"outputs": None}, None, "outputs: expected a list, got None"),

@@ -56,10 +56,38 @@ def load(
     if options.get("trainable") is None:
         weights = module.named_parameters(remove_duplicate=False)
         exported = program.model.graph.initializers
-        options["trainable"] = [re.sub(r"[^\w.]", "_", k) for k, x in weights if x.requires_grad and k in exported]
+        options["trainable"] = [_node_name(k) for k, x in weights if x.requires_grad and k in exported]
     with tempfile.TemporaryDirectory() as folder:
         program.save(path := Path(folder, "model.onnx"), external_data=False)
-        return client.load(path, **options)
+        session = client.load(path, **options)
+    _restore_padding(session, module)
+    return session
+
+
+def _restore_padding(session: Session, module: torch.nn.Module) -> None:
+    """ONNX has no `padding_idx`, without which that row of an embedding would train."""
+    padded = {
+        _node_name(f"{name}.weight".lstrip(".")): part.padding_idx
+        for name, part in module.named_modules(remove_duplicate=False)
+        if isinstance(part, torch.nn.Embedding) and part.padding_idx is not None
+    }
+    nodes = session.graph()["nodes"] if padded else []
+    if lookups := [node for node in nodes if node["op"] == "take" and node["inputs"][0] in padded and not node["axis"]]:
+        session.replace(
+            [
+                {
+                    "name": x["name"],
+                    "op": "embedding",
+                    "inputs": x["inputs"][::-1],
+                    "padding_idx": padded[x["inputs"][0]],
+                }
+                for x in lookups
+            ]
+        )
+
+
+def _node_name(name: str) -> str:
+    return re.sub(r"[^\w.]", "_", name)
 
 
 def function(session: Session, of: Ref, inputs: Refs, *, training: bool = False) -> Callable[..., torch.Tensor]:

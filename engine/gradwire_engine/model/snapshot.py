@@ -74,6 +74,15 @@ def array_name(slot: Slot) -> str:
     return f"{prefix}{slot.name}/{slot.part}" if slot.source == "state" else slot.name
 
 
+def _state_slot(key: str) -> Slot:
+    """Undo `array_name` for an optimizer's array."""
+    owner, _, rest = key.removeprefix(_NAMED_OPTIMIZER).partition("/")
+    if key.startswith(_OPTIMIZER):
+        owner, rest = DEFAULT, key.removeprefix(_OPTIMIZER)
+    name, _, part = rest.partition("/")
+    return Slot("state", name, part, owner)
+
+
 def named_arrays(model: Model) -> dict[str, Array]:
     """Return the model's own arrays, not copies, so later steps write those that are not frozen."""
     arrays = model.tensors | _declared_arrays(model, model.graph.values.after(0))
@@ -98,7 +107,8 @@ def _declared_arrays(model: Model, values: Mapping[str, Array]) -> dict[str, Arr
     return {
         DECLARED + name: value
         for name, value in values.items()
-        if value is not model.tensors[name] or isinstance(model.graph[name].node.op, Parameter)
+        if isinstance(leaf := model.graph[name].node.op, Parameter)
+        or (value is not model.tensors[name] and not isinstance(leaf, ConstantLeaf))
     }
 
 
@@ -130,11 +140,8 @@ def restore(header: Header, parts: Sequence[Any], arrays: Mapping[str, Array], b
         optimizer_state.positions[name] = further.position
     for key in arrays:
         if key.startswith((_OPTIMIZER, _NAMED_OPTIMIZER)):
-            owner, _, rest = (
-                key.replace(_OPTIMIZER, f"{_NAMED_OPTIMIZER}/", 1).removeprefix(_NAMED_OPTIMIZER).partition("/")
-            )
-            name, _, part = rest.partition("/")
-            slot = Slot("state", name, part, owner)
+            slot = _state_slot(key)
+            name, part = slot.name, slot.part
             is_count = Slot("state", name, part) == SCHEDULE_FACTOR or (name in graph.leaves and part == "step")
             shape, dtype = ((), "float64") if is_count else (graph[name].shape, graph[name].dtype)
             optimizer_state.arrays[slot] = array = _checked_array(arrays, key, shape, dtype)

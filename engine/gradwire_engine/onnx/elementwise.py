@@ -6,18 +6,20 @@ The formulas also stand in for the operators that ONNX Runtime lacks in float64.
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gradwire_engine.core.dtypes import FLOATS, INTEGER_RANGE, DType
-from gradwire_engine.core.tensor import Tensor
+from gradwire_engine.core.sizes import broadcast_shapes
+from gradwire_engine.core.tensor import Tensor, TensorType
 from gradwire_engine.ops.logic import where
 from gradwire_engine.primitives import elementwise as e
-from gradwire_engine.primitives.base import literal
-from gradwire_engine.primitives.elementwise import Elementwise, cast
+from gradwire_engine.primitives.base import Primitive, literal
+from gradwire_engine.primitives.elementwise import Composite, cast
 
-_SAME_NAME = "Abs Add Ceil Cos Equal Exp Floor Less Log Pow Sign Sin Sqrt Tanh Sigmoid Where"
+_SAME_NAME = "Abs Add Ceil Cos Equal Exp Floor Less Log Pow Sign Sin Sqrt Where"
 OPERATORS = {name.lower(): name for name in _SAME_NAME.split()} | {
     "subtract": "Sub",
     "multiply": "Mul",
@@ -31,14 +33,25 @@ OPERATORS = {name.lower(): name for name in _SAME_NAME.split()} | {
     "or": "BitwiseOr",
     "xor": "BitwiseXor",
     "invert": "BitwiseNot",
-    "modulo": "Mod",
-    "fmod": "Mod",
 }
 FOR_BOOLEANS = {"and": "And", "or": "Or", "xor": "Xor", "invert": "Not"}
 FOR_FLOAT32 = {name.lower(): name for name in ("Acos", "Asin", "Atan", "Erf", "Tan")}
 
-# These primitives exist only on the way to ONNX.
-tanh, sigmoid, _modulo, _fmod = map(Elementwise, ("tanh", "sigmoid", "modulo", "fmod"))
+
+@dataclass(frozen=True)
+class Operator(Primitive):
+    """One of ONNX's element-wise operators that no primitive equals."""
+
+    name: str
+    attributes: tuple[tuple[str, int], ...] = ()
+
+    def infer_type(self, *inputs: Tensor) -> TensorType:
+        return broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype
+
+
+tanh, _modulo, _fmod = Operator("Tanh"), Operator("Mod"), Operator("Mod", (("fmod", 1),))
+# ONNX Runtime's own Sigmoid loses its lower tail, whose logarithm is a likelihood.
+sigmoid = Composite("sigmoid", lambda x: 1 / (1 + e.exp(-x)), reads=1)
 
 _ERFC_CENTRE, _ERFC_DEGREE = 3.75, 24
 
@@ -161,5 +174,8 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "tanh_of_growth": lambda u: u / (abs(u) + 1),
     "tanh_slope_of_growth": lambda u: (2 - 1 / (abs(u) + 1)) / (abs(u) + 1),
 }
-SHORTCUTS = {("sigmoid_of_tail", "sigmoid_tail"): sigmoid, ("tanh_of_growth", "tanh_growth"): tanh}
-"""One operator for a primitive together with the one that gives its input."""
+SHORTCUTS: dict[tuple[str, str], Primitive] = {
+    ("sigmoid_of_tail", "sigmoid_tail"): sigmoid,
+    ("tanh_of_growth", "tanh_growth"): tanh,
+}
+"""A shorter form for a primitive together with the one that gives its input."""

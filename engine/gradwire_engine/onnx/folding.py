@@ -88,8 +88,13 @@ def _range(start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Arr
 def _gather(x: Array, indices: Array, axis: int = 0) -> Any:
     if indices.dtype == object:
         raise NotFolded
-    _small([*x.shape[1:], *indices.shape])
+    _small([*np.delete(x.shape, axis).tolist(), *indices.shape])
     return np.take(x, indices, axis)
+
+
+def _concatenate(*parts: Array, axis: int) -> Array:
+    _small([sum(x.size for x in parts)])
+    return np.concatenate(parts, axis)
 
 
 def _product(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
@@ -139,7 +144,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "Gather": _gather,
     "Slice": _slice,
     "ReduceProd": _product,
-    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Concat": _concatenate,
     "Transpose": lambda x, perm=None: x.transpose(perm),
     "Reshape": lambda x, shape, allowzero=0: x.reshape(_small(reshaped(x.shape, shape.tolist(), allowzero))),
     "Squeeze": lambda x, axes=None: x.reshape(squeezed(x.shape, _listed(axes))),

@@ -103,6 +103,8 @@ class Lowering:
                 return self.constant(op.value, op.dtype)
             case Elementwise(), _:
                 return self._elementwise(op, inputs, y)
+            case elementwise.Operator(), _:
+                return self.add(op.name, *inputs, **dict(op.attributes))
             case Cast(), [x]:
                 return self._cast(x, y.dtype)
             case Reshape(), [x]:
@@ -118,7 +120,9 @@ class Lowering:
             case Reduce() | ArgSort(), [x] if x.dtype in ("bool", "uint8"):
                 return cast(op(cast(x, "int64")), y.dtype)
             case Reduce(), [x]:
-                return self.add(_REDUCTIONS[op.combiner], x, op.axes)
+                found = self.tensor(self.add(_REDUCTIONS[op.combiner], x, op.axes), (y.shape, y.dtype))
+                may_hide_nan = op.combiner != "add" and x.dtype in FLOATS
+                return found + Reduce("add", op.axes)(where(x == x, 0, x)) if may_hide_nan else found
             case MatMul(), _:
                 return self.add("MatMul", *inputs)
             case _Convolution(), [x, filters]:
@@ -179,7 +183,7 @@ class Lowering:
             return cast(op(*condition, *(cast(x, "int32") for x in inputs[len(condition) :])), y.dtype)
         operators = elementwise.OPERATORS | (elementwise.FOR_FLOAT32 if dtype == "float32" else {})
         if op.name in operators:
-            return self.add(operators[op.name], *inputs, **{"fmod": 1} if op.name == "fmod" else {})
+            return self.add(operators[op.name], *inputs)
         if op.name not in elementwise.FORMULAS:
             raise UnsupportedError(op.name)
         return elementwise.FORMULAS[op.name](*inputs)

@@ -94,10 +94,11 @@ class _Reader:
         in_functions = [node for function in model.functions for node in function.node]
         self._graphs = list(_nested_graphs([model.graph], in_functions))
         self._nodes = [*(node for graph in self._graphs for node in graph.node), *in_functions]
+        self._outermost = {x.name for x in self._graph.input} | {y for node in self._graph.node for y in node.output}
         self._refusals: dict[str, None] = {}
         self._names: dict[str, str] = {}
         self._taken = set(NUMBER_WORDS)
-        self._initializers: dict[tuple[str, str], Value] = {}
+        self._initializers: dict[str, dict[bytes, Value]] = {}
         self._trainable: set[str] = set()
         self._nodes_left = current_context().limits.nodes
 
@@ -155,17 +156,17 @@ class _Reader:
             self._refusals[f"the input {quote(declared.name)} with {error.detail}"] = None
             return None
 
-    def _read_initializer(self, graph: GraphProto, initializer: TensorProto) -> Value:
-        key = graph.name, initializer.name  # A loop's body is recorded several times.
-        if key not in self._initializers:
-            array = self._initializers[key] = _read_array(initializer)
+    def _read_initializer(self, initializer: TensorProto, is_nested: bool) -> Value:
+        """A loop's body is recorded several times, and a branch's initializer may have a name that is used outside."""
+        known = self._initializers.setdefault(initializer.name, {})
+        if (key := initializer.SerializeToString() if is_nested else b"") not in known:
+            array = known[key] = _read_array(initializer)
             if _is_parameter(initializer):
-                name = self._name(initializer.name)
-                is_trainable = name in self._trainable and bool(np.isfinite(array).all())
-                self._initializers[key] = leaves.parameter(
-                    name, array, dtype=dtype_of(array), requires_grad=is_trainable
-                )
-        return self._initializers[key]
+                is_trainable = self._name(initializer.name) in self._trainable and bool(np.isfinite(array).all())
+                number = len(known) + (is_nested and initializer.name in self._outermost)
+                name = self._name(initializer.name + f"\0{number}" * (number > 1))
+                known[key] = leaves.parameter(name, array, dtype=dtype_of(array), requires_grad=is_trainable)
+        return known[key]
 
     # Nodes
 
@@ -175,7 +176,7 @@ class _Reader:
         for initializer in graph.initializer:
             frame.values[initializer.name] = None
             try:
-                frame.values[initializer.name] = self._read_initializer(graph, initializer)
+                frame.values[initializer.name] = self._read_initializer(initializer, frame.depth > 0)
             except UnsupportedError as error:
                 self._refusals[f"an initializer with {error.detail}"] = None
         return self._run(graph.node, [x.name for x in graph.output], frame)

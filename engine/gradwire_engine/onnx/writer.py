@@ -124,8 +124,11 @@ class _Export:
                     errors.append(error)
         except _NoCounterpart as error:
             raise UnsupportedError(f"ONNX has no counterpart of {error.detail}, which these outputs need") from None
-        example = ",".join(f"{name}:8" for name in self._free)
-        raise UnsupportedError(f"the sizes cannot all stay free: {errors[0].detail}; fix some, as with sizes={example}")
+        example = ",".join(f"{name}:N" for name in self._free)
+        advice = f"fix some at the numbers that the model is meant for, with sizes={example}"
+        raise UnsupportedError(
+            f"the sizes cannot all stay free, as trying several showed: {errors[0].detail}; {advice}"
+        )
 
     def _draw_samples(self) -> Iterator[list[dict[str, int]]]:
         """Each size takes two neighbouring values, which differ in every remainder, and none that another size has."""

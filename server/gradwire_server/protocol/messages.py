@@ -116,7 +116,7 @@ class SessionInfo(SessionSummary):
     optimizers: dict[str, AnyOptimizer] | None = None
     """The further optimizers, if there are any."""
     warnings: list[str] | None = None
-    """Warnings about the graph, such as for a deprecated spelling."""
+    """Warnings about the graph, such as for a deprecated spelling, or about values that a change has dropped."""
 
 
 class SessionPage(ReplySchema):
@@ -518,7 +518,7 @@ class TensorParams(UrlParams):
 
 
 class RowParams(TensorParams):
-    rows: Annotated[str, Field(pattern=r"^(\d{1,18}(,|$))+$")] | None = None
+    rows: Annotated[str, Field(pattern=r"^(-?\d{1,18}(,|$))*$")] | None = None
     """The only rows to read, separated by commas."""
 
 

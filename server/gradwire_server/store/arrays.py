@@ -18,7 +18,6 @@ Every write also replaces the session's manifest, which counts the other pieces 
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -126,7 +125,7 @@ class ArrayStore:
                 found |= self.store.read_pieces(self._session_key[0], origin, _assemble_plain_arrays)[0]
             arrays[name], footprint = _assemble_array(first, patches, found)
             found[name] = arrays[name]
-            footprints[name] = footprint._replace(shared=origin if origin.startswith(_SHARED) else None)
+            footprints[name] = footprint._replace(shared=shared_origin(first.label))
         return footprints
 
     def write(self, transaction: Transaction, changes: Iterable[Change], record: SessionRecord | None = None) -> None:
@@ -174,9 +173,9 @@ class ArrayStore:
         tenant, session = self._session_key
         transaction.change_shares(tenant, session, released, {name: shared for name, (shared, _) in new.items()})
         for shared, array in dict(new.values()).items():
-            # A repair of the database may have left only some of the pieces.
-            if transaction.count_pieces(tenant, shared) != math.ceil(array.nbytes / _PIECE_BYTES):
-                transaction.put_pieces(ArrayStore(self.store, tenant, shared)._encode_base(shared, array))
+            # The bytes are compared, since a piece that is missing or damaged must not be passed on to this session.
+            rows = ArrayStore(self.store, tenant, shared)._encode_base(shared, array)
+            transaction.put_pieces([row for row in rows if not transaction.has_piece(row)])
 
     def _remember(self, footprints: dict[str, _Footprint], piece_count: int) -> None:
         """Note what the database now holds, after a read or a commit."""
@@ -238,6 +237,12 @@ class ArrayStore:
 def piece_checksum(name: str, number: int, label: bytes, data: Bytes) -> int:
     """Hash a piece together with its position, into 63 bits so that a signed column can hold the result."""
     return xxh3_64_intdigest(data, xxh3_64_intdigest(name.encode() + label, number)) >> 1
+
+
+def shared_origin(label: bytes) -> str | None:
+    """Return the id of the shared array that the label of an array's first piece names, if it names one."""
+    _dtype, _shape, *origin = orjson.loads(label)
+    return origin[0] if origin and origin[0].startswith(_SHARED) else None
 
 
 def damaged_error(reason: str) -> StorageError:

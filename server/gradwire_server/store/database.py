@@ -33,7 +33,7 @@ class _Statements(NamedTuple):
     put_share: str
     delete_share: str
     list_shares: str
-    count_pieces: str
+    count_equal_pieces: str
     count_shares: str
 
 
@@ -61,7 +61,7 @@ def _compile_statements(engine: Engine, insert: DialectInsert) -> _Statements:
         put_share=upsert(shares),
         delete_share=delete(shares, ["tenant", "session", "name"]),
         list_shares=sql(select(shares.c.name, shares.c.shared).where(*matching(shares, "tenant", "session"))),
-        count_pieces=sql(select(func.count()).where(*matching(pieces, "tenant", "session"))),
+        count_equal_pieces=sql(select(func.count()).where(*matching(pieces, *pieces.c.keys()))),
         count_shares=sql(select(func.count()).where(*matching(shares, "tenant", "shared"))),
     )
 
@@ -94,8 +94,8 @@ class Transaction:
     def delete_pieces(self, tenant: str, session: str) -> None:
         self._cursor.execute(self._statements.delete_pieces, (tenant, session))
 
-    def count_pieces(self, tenant: str, session: str) -> int:
-        return int(self._cursor.execute(self._statements.count_pieces, (tenant, session)).fetchone()[0])
+    def has_piece(self, row: PieceRow) -> bool:
+        return bool(self._cursor.execute(self._statements.count_equal_pieces, row).fetchone()[0])
 
     def list_shares(self, tenant: str, session: str) -> dict[str, str]:
         return dict(self._cursor.execute(self._statements.list_shares, (tenant, session)).fetchall())
@@ -106,9 +106,11 @@ class Transaction:
     def change_shares(self, tenant: str, session: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
         """Replace some of a session's shares, and delete the shared arrays that no session uses any more.
 
-        Writing the tenant's empty row first makes the hosts of a cluster take turns until they commit.
+        Each shared array has a row of no session, which is written first. That locks the array until the commit, so no
+        other host of a cluster can delete it as this one begins to use it.
         """
-        self.put_share(tenant, "", "", "")
+        for shared in sorted({*old.values(), *new.values()}):
+            self.put_share(tenant, "", shared, "")
         for name in old:
             self._cursor.execute(self._statements.delete_share, (tenant, session, name))
         for name, shared in new.items():
@@ -116,6 +118,7 @@ class Transaction:
         for shared in set(old.values()):
             if not self._cursor.execute(self._statements.count_shares, (tenant, shared)).fetchone()[0]:
                 self.delete_pieces(tenant, shared)
+                self._cursor.execute(self._statements.delete_share, (tenant, "", shared))
 
 
 TransactionBody: TypeAlias = Callable[[Transaction], None]

@@ -10,8 +10,8 @@ from typing import Any
 import orjson
 from sqlalchemy import URL, Table, create_engine
 
-from gradwire_server.store.arrays import piece_checksum
-from gradwire_server.store.schema import FORMAT, MANIFEST, format_version, metadata, sessions
+from gradwire_server.store.arrays import piece_checksum, shared_origin
+from gradwire_server.store.schema import FORMAT, MANIFEST, format_version, metadata, sessions, shares
 
 _READ_ERRORS = (sqlite3.DatabaseError, ValueError, TypeError, MemoryError)  # a corrupt row can hold anything
 
@@ -51,7 +51,7 @@ def _check_format(damaged: sqlite3.Connection) -> None:
 def _copy_readable_rows(damaged: sqlite3.Connection, rebuilt: sqlite3.Connection) -> None:
     _insert_if_absent(rebuilt, format_version, [FORMAT])
     for table in metadata.tables.values():
-        if table not in (format_version, sessions):
+        if table not in (format_version, sessions, shares):
             for row in _readable_rows(damaged, table):
                 _insert_if_absent(rebuilt, table, row)
     # A manifest repeats its session's record, and has a checksum. So it takes precedence over the `sessions` table.
@@ -62,6 +62,12 @@ def _copy_readable_rows(damaged: sqlite3.Connection, rebuilt: sqlite3.Connection
                 _piece_count, record = orjson.loads(data)
                 if record:
                     _insert_if_absent(rebuilt, sessions, record)
+    # If a share were lost, its array would be deleted along with the last of the other sessions that use it.
+    query = "SELECT tenant, session, name, label FROM pieces WHERE number = 0 AND length(data) = 0"
+    for *key, label in rebuilt.execute(query).fetchall():
+        with suppress(*_READ_ERRORS, AttributeError):
+            if shared := shared_origin(label):
+                _insert_if_absent(rebuilt, shares, [*key, shared])
     for row in _readable_rows(damaged, sessions):
         _insert_if_absent(rebuilt, sessions, row)
     rebuilt.commit()

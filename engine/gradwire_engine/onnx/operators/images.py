@@ -32,6 +32,8 @@ from gradwire_engine.ops.logic import where
 from gradwire_engine.ops.pooling import ceil_mode_padding
 from gradwire_engine.ops.resampling import scaled_size
 
+_MAX_SLICES = 64
+
 
 class _Window(NamedTuple):
     """A kernel that slides over the spatial axes. `pads` has the widths before each, and then those after."""
@@ -118,12 +120,19 @@ def _convolve_transposed(
     return y if bias is None else y + spread_along(bias, 1, y.ndim)
 
 
+def _offsets(span: int, gap: int = 1) -> range:
+    """Each offset within a kernel takes a node."""
+    if len(offsets := range(0, span, gap)) > _MAX_SLICES:
+        raise UnsupportedError(f"a kernel of more than {_MAX_SLICES} elements along an axis")
+    return offsets
+
+
 def _slide(x: Tensor, window: _Window, name: str, combine: Callable[[Sequence[Tensor]], Tensor]) -> Tensor:
     """Pool a padded tensor by the op of this name. Where that cannot, pool one axis at a time, from slices."""
     if x.ndim <= 4 and max(window.dilations) == 1:
         return _call(name, x, kernel_size=window.kernel, stride=window.strides)
     for axis, span, gap, stride in zip(range(2, x.ndim), window.spans, window.dilations, window.strides, strict=True):
-        x = combine([x[along(axis, x.ndim, slice(k, k + 1 - span or None, stride))] for k in range(0, span, gap)])
+        x = combine([x[along(axis, x.ndim, slice(k, k + 1 - span or None, stride))] for k in _offsets(span, gap)])
     return x
 
 
@@ -188,7 +197,7 @@ register_all(
 @operator("LRN")
 def _normalize_locally(x: Data, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Tensor:
     squares = pad_or_crop(x * x, [(size - 1) // 2, size // 2], axes=[1])
-    sums = functools.reduce(python.add, (squares[:, k : k + 1 - size or None] for k in range(size)))
+    sums = functools.reduce(python.add, (squares[:, k : k + 1 - size or None] for k in _offsets(size)))
     return x / (bias + alpha / size * sums) ** beta
 
 

@@ -44,6 +44,8 @@ from gradwire_engine.ops.arithmetic import astype
 from gradwire_engine.ops.logic import where
 from gradwire_engine.ops.padding import PadMode, pad
 from gradwire_engine.ops.repetition import tile
+from gradwire_engine.ops.signals import diff
+from gradwire_engine.ops.sorting import argsort
 
 _FAR = 2**31 - 1  # Exporters write an open end as this number, or a larger one.
 
@@ -261,12 +263,14 @@ def _scatter(x: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction: s
     places = shapes.flatten(shapes.reshape(shapes.arange(stop=flat.shape[0]), shape=x.shape)[index])
     if reduction == "add":
         return shapes.reshape(indexing.index_add(flat, places, shapes.flatten(updates)), shape=x.shape)
-    # ONNX leaves open which of several updates to one element wins. Their mean is right if they agree.
-    zeros = shapes.broadcast_to(as_tensor(0), shape=flat.shape)
-    counts = indexing.index_add(zeros, places, 1)
-    sums = indexing.index_add(shapes.zeros_like(flat), places, shapes.flatten(updates))
-    means = sums / where(counts > 0, counts, 1) if x.dtype in FLOATS else sums // counts
-    return shapes.reshape(where(counts > 0, like(means, x), flat), shape=x.shape)
+    # Of several updates to one element, the last wins, as in ONNX Runtime.
+    order = argsort(places)
+    is_last = diff(places[order], append=-1) != 0
+    values = indexing.index_add(
+        shapes.zeros_like(flat), places[order], where(is_last, shapes.flatten(updates)[order], 0)
+    )
+    is_updated = indexing.index_add(shapes.broadcast_to(as_tensor(0), shape=flat.shape), places, 1) != 0
+    return shapes.reshape(where(is_updated, like(values, x), flat), shape=x.shape)
 
 
 register_all(

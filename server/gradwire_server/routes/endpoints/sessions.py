@@ -1,6 +1,6 @@
 """The endpoints that open, describe and delete sessions, and those that read and change their graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gradwire_engine.core.errors import GradwireError, GraphError, quote
 from gradwire_engine.graph.export import to_dot, to_text
@@ -86,7 +86,15 @@ def add_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes, 
 @endpoint("PUT", f"{SESSION}/nodes")
 def replace_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes) -> m.SessionInfo:
     """Replace nodes by name, and add those whose names are new. Every tensor that still fits is kept."""
-    return _become(session, preconditions, lambda model: model.with_graph(model.graph.with_changed_nodes(body.nodes)))
+    dropped: list[str] = []
+
+    def rebuild(model: Model) -> Model:
+        new = model.with_graph(model.graph.with_changed_nodes(body.nodes))
+        held = (name for name in model.tensors if name in new.graph.leaves and model.graph.ops[name] != "constant")
+        dropped.extend(name for name in held if new.tensors.get(name) is not model.tensors[name])
+        return new
+
+    return _become(session, preconditions, rebuild, dropped)
 
 
 @endpoint("DELETE", f"{SESSION}/nodes/{{name}}")
@@ -112,7 +120,9 @@ def restore_session(
     return _become(session, preconditions, lambda _: source)
 
 
-def _become(session: Session, preconditions: Preconditions, build: Callable[[Model], Model]) -> m.SessionInfo:
+def _become(
+    session: Session, preconditions: Preconditions, build: Callable[[Model], Model], dropped: Sequence[str] = ()
+) -> m.SessionInfo:
     def replace(model: Model, version: int) -> m.SessionInfo:
         new = build(model)
         for published in read_publications(session.record).values():
@@ -124,7 +134,9 @@ def _become(session: Session, preconditions: Preconditions, build: Callable[[Mod
                 raise GraphError(detail, code="in_use")
         model.become(new)
         session.tapes.clear()
-        return descriptions.describe_change(session, model, version)
+        info = descriptions.describe_change(session, model, version)
+        notes = [f"{quote(name)} has lost its value, which does not fit its new node" for name in dropped]
+        return info.model_copy(update={"warnings": [*(info.warnings or ()), *notes] or None})
 
     return session.change(preconditions, replace)
 

@@ -1,6 +1,6 @@
 """Fine-tunes low-rank adapters on a published sentence encoder, exports the result, and runs that in ONNX Runtime.
 
-It needs the packages huggingface_hub, onnxruntime and tokenizers.
+It needs the packages huggingface_hub, onnxruntime and tokenizers (1.0 or later).
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import typer
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import gradwire as gw
 
@@ -36,11 +36,10 @@ def add_adapters(session: gw.Session) -> None:
 
 
 def main(output: Path = Path("adapted.onnx"), steps: int = 40, url: str | None = None) -> None:
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_padding()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
 
     def encode(sentences: dict[int, list[str]]) -> dict[str, np.ndarray]:
-        found = tokenizer.encode_batch([text for texts in sentences.values() for text in texts])
+        found = tokenizer.encode_batch([text for texts in sentences.values() for text in texts], padding=Padding())
         fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
         return {name: np.array([getattr(x, field) for x in found]) for name, field in fields.items()}
 

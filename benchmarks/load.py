@@ -18,7 +18,8 @@ from harness import fresh_client, peak_growth_mb, print_heading, print_row, run_
 
 import gradwire as gw
 from gradwire_server.protocol.codecs import CSV, File
-from gradwire_server.protocol.messages import SessionInfo, UploadParams
+from gradwire_server.protocol.messages import SessionInfo
+from gradwire_server.protocol.params import UploadParams
 from gradwire_server.sessions.uploads import read_upload
 
 ROWS = 5_000_000

@@ -270,9 +270,11 @@ class BaseSession(DerivativeCalls, Generic[J]):
     @remote_call
     async def profile(self, of: Ref, wrt: Refs = (), **options: Unpack[CallOptions]) -> dict[str, float]:
         """Return the seconds that each node takes by itself, the slowest first, with its gradient by any `wrt`."""
-        fields: dict[str, Any] = {"of": of, "wrt": as_list(wrt), "cotangent": 1}
-        route, fields = ("backward", fields) if fields["wrt"] else ("forward", {"outputs": [of]})
-        return dict((await self._request("POST", route, **fields, **options, profile=True))["profile"])
+        if variables := as_list(wrt):
+            reply = await self._request("POST", "backward", of=of, wrt=variables, cotangent=1, profile=True, **options)
+        else:
+            reply = await self._request("POST", "forward", outputs=[of], profile=True, **options)
+        return dict(reply["profile"])
 
     @remote_call
     async def gradients(self) -> Arrays:

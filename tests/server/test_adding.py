@@ -11,7 +11,8 @@ import gradwire as gw
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.graph.append_only_map import AppendOnlyMap
 from gradwire_engine.graph.graph import Graph
-from gradwire_server.protocol.messages import NewNodes, SkipParams
+from gradwire_server.protocol.messages import NewNodes
+from gradwire_server.protocol.params import SkipParams
 from gradwire_server.routes.endpoints.sessions import add_nodes
 from gradwire_server.sessions.preconditions import UNCONDITIONAL
 from support.graphs import CLIMB, COUNTER, formulas, node

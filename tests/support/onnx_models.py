@@ -7,7 +7,7 @@ import onnxruntime
 
 from gradwire_engine.model.queries import forward
 from gradwire_engine.model.settings import CallSettings
-from gradwire_server.protocol.messages import RestoreParams
+from gradwire_server.protocol.params import RestoreParams
 from gradwire_server.sessions.onnx import decode_onnx
 
 

@@ -1,7 +1,6 @@
 """A session's node as a differentiable function in a PyTorch model, and a PyTorch model as a session."""
 
 import inspect
-import re
 import secrets
 import tempfile
 from collections.abc import Callable, Sequence
@@ -84,10 +83,6 @@ def _restore_padding(session: Session, module: torch.nn.Module) -> None:
                 for x in lookups
             ]
         )
-
-
-def _node_name(name: str) -> str:
-    return re.sub(r"[^\w.]", "_", name)
 
 
 def function(session: Session, of: Ref, inputs: Refs, *, training: bool = False) -> Callable[..., torch.Tensor]:

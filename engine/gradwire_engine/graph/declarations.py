@@ -24,6 +24,11 @@ NodeFields: TypeAlias = Mapping[str, Any]
 MAX_NAME_LENGTH = 200
 
 
+def legal_name(name: str) -> str:
+    """Return the name that a node gets for a name from another framework, with room for a suffix."""
+    return "".join(c if c == "." or f"_{c}".isidentifier() else "_" for c in name[: MAX_NAME_LENGTH - 10]) or "_"
+
+
 class Declaration:
     """One node of a document."""
 

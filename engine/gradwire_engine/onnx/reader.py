@@ -21,7 +21,7 @@ from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, q
 from gradwire_engine.core.memory import MemoryReservation
 from gradwire_engine.core.scope import MAX_BODY_DEPTH, Scope, use_scope
 from gradwire_engine.core.tensor import Tensor
-from gradwire_engine.graph.declarations import MAX_NAME_LENGTH
+from gradwire_engine.graph.declarations import legal_name
 from gradwire_engine.graph.graph import match_names
 from gradwire_engine.onnx.folding import FOLDS, MAX_ELEMENTS, NotFolded
 from gradwire_engine.onnx.operators import OPERATORS
@@ -64,10 +64,6 @@ def read_model(content: bytes | memoryview, trainable: Sequence[str] | None = No
             raise
         except _MALFORMED as error:
             raise GraphError(f"the ONNX model is malformed: {quote(str(error))}", code="bad_model") from None
-
-
-def legal_name(name: str) -> str:
-    return "".join(c if c == "." or f"_{c}".isidentifier() else "_" for c in name[: MAX_NAME_LENGTH - 10]) or "_"
 
 
 @dataclass(frozen=True)

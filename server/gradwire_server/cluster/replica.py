@@ -27,7 +27,8 @@ from gradwire_server.cluster.placement import REGISTRY
 from gradwire_server.cluster.startup import join_cluster
 from gradwire_server.logs import logger
 from gradwire_server.protocol.codecs import File
-from gradwire_server.protocol.messages import JobInfo, UrlParams
+from gradwire_server.protocol.messages import JobInfo
+from gradwire_server.protocol.params import UrlParams
 from gradwire_server.protocol.problems import (
     EARLY_REJECTION_CODES,
     UNKNOWN_OUTCOME_CODES,

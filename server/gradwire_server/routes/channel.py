@@ -17,7 +17,8 @@ from starlette.types import Message, Receive, Send
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.memory import MemoryReservation
 from gradwire_server.protocol.codecs import JSON, MSGPACK, File, decode, encode_json, encode_msgpack
-from gradwire_server.protocol.messages import ChannelRequest, UrlParams
+from gradwire_server.protocol.messages import ChannelRequest
+from gradwire_server.protocol.params import UrlParams
 from gradwire_server.routes.dispatch import MAX_NONBLOCKING_BODY_BYTES, Dispatcher, EndpointCall, fingerprint
 from gradwire_server.routes.monitoring import RequestContext
 from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text, no_route_error
@@ -26,6 +27,7 @@ _MAX_CACHED_PATH_LENGTH = 256
 _MAX_READ_AHEAD_BYTES = 4 << 20
 _FRAME_OVERHEAD_BYTES = 300
 _DISCONNECT = "websocket.disconnect"
+_NO_FILES = "files come only over HTTP"
 
 
 class ChannelConnection:
@@ -74,6 +76,8 @@ class ChannelConnection:
             return encode_json(message, packed=packed) if media_type == JSON else encode_msgpack(message)
 
         def encode_success(reply: object, query: UrlParams) -> bytes:
+            if isinstance(reply, File):
+                raise GraphError(_NO_FILES)
             return encode(call.endpoint.status, reply, query.tensors == "packed")
 
         try:
@@ -160,8 +164,8 @@ def _match_route(method: str, target: str) -> tuple[Endpoint, Mapping[str, str],
         if endpoint.method == method and (match := endpoint.pattern.match(path)):
             if Events in endpoint.reply_types:
                 raise GraphError("events come only over HTTP; on the channel, ask for the job with ?wait=")
-            if endpoint.reply_types == (File,) or (File in endpoint.reply_types and "format=onnx" in query):
-                raise GraphError("files come only over HTTP")
+            if endpoint.reply_types == (File,):
+                raise GraphError(_NO_FILES)
             return endpoint, match.groupdict(), dict(parse_qsl(query, keep_blank_values=True))
     raise no_route_error(method, path)
 

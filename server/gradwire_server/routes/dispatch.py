@@ -9,7 +9,7 @@ from xxhash import xxh3_128
 from gradwire_engine.core.context import CallContext, WouldBlock
 from gradwire_engine.core.validation import parse_as
 from gradwire_server.protocol.codecs import Bytes, File, encode_json
-from gradwire_server.protocol.messages import UrlParams
+from gradwire_server.protocol.params import UrlParams
 from gradwire_server.routes.monitoring import Metrics
 from gradwire_server.routes.offload import OffloadPool, WaitForDisconnect
 from gradwire_server.routes.table import Endpoint, ServiceSource, Source, endpoint_of

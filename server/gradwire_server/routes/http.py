@@ -31,7 +31,7 @@ from gradwire_server.protocol.codecs import (
     is_msgpack,
     split_chunks,
 )
-from gradwire_server.protocol.messages import UrlParams
+from gradwire_server.protocol.params import UrlParams
 from gradwire_server.protocol.problems import PROBLEM_JSON, CallerLeftError, Problem, UnreadableError, stopping_error
 from gradwire_server.routes.auth import Authenticator
 from gradwire_server.routes.dispatch import Dispatcher, EndpointCall, fingerprint

@@ -17,7 +17,7 @@ from starlette.routing import compile_path
 
 from gradwire_engine.core.errors import GradwireError, quote, suggestion
 from gradwire_engine.model.model import Backend
-from gradwire_server.protocol.messages import UrlParams
+from gradwire_server.protocol.params import UrlParams
 from gradwire_server.protocol.problems import NotFoundError, WrongMethodError
 from gradwire_server.routes.monitoring import Metrics
 from gradwire_server.sessions.preconditions import Preconditions

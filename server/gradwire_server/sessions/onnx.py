@@ -6,7 +6,7 @@ from gradwire_engine.model.model import Model
 from gradwire_engine.onnx.reader import read_model
 from gradwire_engine.onnx.writer import write_model
 from gradwire_server.protocol.codecs import Bytes
-from gradwire_server.protocol.messages import ExportParams, RestoreParams, split_list
+from gradwire_server.protocol.params import ExportParams, RestoreParams, split_list
 from gradwire_server.protocol.serialization import NameTable, PendingNodes
 
 

@@ -1,10 +1,9 @@
 """The calls that change nothing. They work alike on a session's model and on a graph that comes with the call."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from gradwire_engine.core.errors import GraphError
-from gradwire_engine.core.validation import StrictSchema
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model import derivatives, queries
 from gradwire_engine.model.feed import Feed
@@ -14,18 +13,26 @@ from gradwire_engine.model.profiling import profile
 from gradwire_server.protocol import messages as m
 
 R = TypeVar("R", bound=m.ComputedReply)
+Computation: TypeAlias = m.ValuesRequest | m.GradientRequest | m.DirectionalRequest | m.CheckRequest | m.StepRequest
 
 
-def profile_of(model: Model, request: Any, feed: Feed | None = None) -> dict[str, float] | None:
-    """Return the profile of any request to compute, if it asks for one."""
+def profile_of(model: Model, request: Computation, feed: Feed | None = None) -> dict[str, float] | None:
+    """Return the profile of a request to compute, if it asks for one."""
     if not request.profile:
         return None
-    of = [request.of] if hasattr(request, "of") else []
-    wrt = queries.resolve_wrt(model.graph, getattr(request, "tangents", None) or request.wrt) if of else ()
-    return profile(model, feed or model.feed(request), [*of, *request.outputs], wrt)
+    nodes = request.outputs
+    wrt: Sequence[str] = ()
+    match request:
+        case m.DirectionalRequest():
+            nodes, wrt = [request.of, *nodes], queries.resolve_wrt(model.graph, list(request.tangents))
+        case m.GradientRequest() | m.CheckRequest():
+            nodes, wrt = [request.of, *nodes], queries.resolve_wrt(model.graph, request.wrt)
+        case m.StepRequest(loss=str(loss)):
+            nodes, wrt = [loss, *nodes], model.optimizer_state.rule(request.optimizer).parameters(model.graph)
+    return profile(model, feed or model.feed(request), nodes, wrt)
 
 
-def with_profile(reply: R, model: Model, request: Any) -> R:
+def with_profile(reply: R, model: Model, request: Computation) -> R:
     return reply.model_copy(update={"profile": profile_of(model, request)}) if request.profile else reply
 
 
@@ -86,7 +93,7 @@ def check(model: Model, request: m.CheckRequest) -> m.CheckReply:
     return m.CheckReply(ok=result.ok, errors=result.errors)
 
 
-_BY_NAME: dict[str, tuple[type[StrictSchema], Callable[[Model, Any], m.ComputedReply]]] = {
+_BY_NAME: dict[str, tuple[type[Computation], Callable[[Model, Any], m.ComputedReply]]] = {
     "forward": (m.ValuesRequest, forward),
     "backward": (m.GradientRequest, backward),
     "jvp": (m.DirectionalRequest, jvp),

@@ -9,7 +9,8 @@ from gradwire_server.files.archives import read_npz, read_safetensors
 from gradwire_server.files.columns import InputColumns
 from gradwire_server.files.opening import open_table
 from gradwire_server.protocol.codecs import NPZ, SAFETENSORS, File
-from gradwire_server.protocol.messages import NodeInfo, UploadParams
+from gradwire_server.protocol.messages import NodeInfo
+from gradwire_server.protocol.params import UploadParams
 
 _CHECKPOINT_NOTE = (
     "the file is a checkpoint, and only its tensors were taken, so the session's optimizer keeps its own state; "

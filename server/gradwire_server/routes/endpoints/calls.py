@@ -5,7 +5,6 @@ from gradwire_engine.fitting.schemas import FitReport, PosteriorReport
 from gradwire_engine.model import queries, steps
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend, Model
-from gradwire_engine.model.profiling import profile
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, endpoint
 from gradwire_server.sessions import reads
@@ -86,10 +85,7 @@ def step(session: Session, preconditions: Preconditions, body: m.StepRequest) ->
         if body.loss is not None and body.gradients is not None:
             raise GraphError("give either a loss or gradients, not both")
         feed = model.feed(body, is_change=True, training=True)
-        seconds = None
-        if body.profile and body.loss is not None:
-            wrt = model.optimizer_state.rule(body.optimizer).parameters(model.graph)
-            seconds = profile(model, feed, [body.loss, *body.outputs], wrt)
+        seconds = reads.profile_of(model, body, feed)
         if body.loss is None:
             result = steps.apply_gradients(model, body.gradients, feed, outputs=body.outputs, optimizer=body.optimizer)
         else:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from gradwire_engine.core.errors import BusyError, GradwireError, unknown_name_error
 from gradwire_engine.solvers.base import Draws
 from gradwire_server.protocol import messages as m
+from gradwire_server.protocol.params import DrawParams, WaitParams
 from gradwire_server.routes.table import SESSION, Events, Offload, Subrequest, endpoint
 from gradwire_server.sessions.jobs import BackgroundJob
 from gradwire_server.sessions.preconditions import AlreadyApplied, Preconditions
@@ -19,7 +20,7 @@ _EVENT_SECONDS = 0.2
 
 @endpoint("POST", f"{SESSION}/jobs", 201)
 async def start_job(
-    session: Session, preconditions: Preconditions, body: m.NewJob, query: m.WaitParams, offload: Offload
+    session: Session, preconditions: Preconditions, body: m.NewJob, query: WaitParams, offload: Offload
 ) -> m.JobInfo:
     """Start a job. While it runs, reads go on and other changes are refused."""
 
@@ -39,7 +40,7 @@ def list_jobs(session: Session) -> m.JobList:
 
 
 @endpoint("GET", JOB)
-async def read_job(session: Session, job: str, query: m.WaitParams, offload: Offload) -> m.JobInfo:
+async def read_job(session: Session, job: str, query: WaitParams, offload: Offload) -> m.JobInfo:
     """Read a job's progress, or its result."""
     found = session.running_job(job) or await offload(lambda: session.get_job(job))
     return await _wait_for_end(found, query.wait)
@@ -53,7 +54,7 @@ def read_history(session: Session, job: str) -> m.JobHistory:
 
 
 @endpoint("GET", f"{JOB}/draws")
-def read_draws(session: Session, job: str, query: m.DrawParams) -> Draws:
+def read_draws(session: Session, job: str, query: DrawParams) -> Draws:
     """Read the draws of a `sample` job that has ended."""
     found = session.read_draws(job)
     if (names := query.name_list) is None:

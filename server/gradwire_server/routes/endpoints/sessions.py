@@ -9,6 +9,7 @@ from gradwire_engine.model.edits import without_node
 from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.codecs import ONNX, SAFETENSORS, File
+from gradwire_server.protocol.params import ExportParams, PageParams, RestoreParams, SkipParams
 from gradwire_server.routes.table import SESSION, Text, endpoint
 from gradwire_server.sessions import descriptions
 from gradwire_server.sessions.checkpoints import decode_checkpoint, encode_checkpoint
@@ -21,7 +22,7 @@ from gradwire_server.subprocesses.graphviz import SVG, render_svg
 
 @endpoint("POST", "/v1/sessions", 201, files=[SAFETENSORS, ONNX])
 def create_session(
-    tenant: Tenant, preconditions: Preconditions, body: m.NewSession | File, query: m.RestoreParams
+    tenant: Tenant, preconditions: Preconditions, body: m.NewSession | File, query: RestoreParams
 ) -> m.SessionInfo:
     """Open a session on a graph, from a checkpoint, or on an ONNX model."""
     if isinstance(body, File) and body.media_type == ONNX:
@@ -54,7 +55,7 @@ def read_checkpoint(session: Session) -> File:
 
 
 @endpoint("GET", "/v1/sessions")
-def list_sessions(tenant: Tenant, query: m.PageParams) -> m.SessionPage:
+def list_sessions(tenant: Tenant, query: PageParams) -> m.SessionPage:
     """List the sessions, in the order of their ids."""
     return tenant.page(query.after, query.limit)
 
@@ -72,7 +73,7 @@ def delete_session(tenant: Tenant, id: str, preconditions: Preconditions) -> Non
 
 
 @endpoint("POST", f"{SESSION}/nodes")
-def add_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes, query: m.SkipParams) -> m.SessionInfo:
+def add_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes, query: SkipParams) -> m.SessionInfo:
     """Add nodes to the graph: all of them, or none."""
 
     def extend(model: Model, version: int) -> m.SessionInfo:
@@ -126,10 +127,8 @@ def _become(
     def replace(model: Model, version: int) -> m.SessionInfo:
         new = build(model)
         for published in read_publications(session.record).values():
-            if (
-                missing := {*published.inputs} - new.graph.leaves.keys()
-                | {*published.outputs} - new.graph.tensors.keys()
-            ):
+            lost_inputs = set(published.inputs) - new.graph.leaves.keys()
+            if missing := lost_inputs | (set(published.outputs) - new.graph.tensors.keys()):
                 detail = f"the published model {quote(published.name)} needs {quote(min(missing))}; withdraw it first"
                 raise GraphError(detail, code="in_use")
         model.become(new)
@@ -142,7 +141,7 @@ def _become(
 
 
 @endpoint("GET", f"{SESSION}/graph", files=[SVG, ONNX])
-def export_graph(session: Session, query: m.ExportParams) -> m.SeededGraph | Text | File:
+def export_graph(session: Session, query: ExportParams) -> m.SeededGraph | Text | File:
     """Export the graph as it was declared: as JSON that opens another session, as DOT, as SVG, or as text.
 
     As ONNX, it has the session's present values.

@@ -8,6 +8,7 @@ from gradwire_engine.model import edits
 from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, TSV, XLS, XLSX, File
+from gradwire_server.protocol.params import RowParams, TensorParams, UploadParams, UrlParams, split_list
 from gradwire_server.routes.table import SESSION, endpoint
 from gradwire_server.sessions import descriptions
 from gradwire_server.sessions.preconditions import Preconditions
@@ -19,7 +20,7 @@ _FILES = CSV, TSV, XLSX, XLS, NPZ, SAFETENSORS
 
 
 @endpoint("GET", f"{SESSION}/tensors", has_etag=True)
-def read_tensors(session: Session, query: m.RowParams) -> m.Resident:
+def read_tensors(session: Session, query: RowParams) -> m.Resident:
     """Read the tensors that the session holds, or some rows of them."""
 
     def read(model: Model) -> m.Resident:
@@ -27,7 +28,7 @@ def read_tensors(session: Session, query: m.RowParams) -> m.Resident:
             return m.Resident(tensors=model.read(query.name_list), version=session.version)
         if not query.name_list:
             raise GraphError("rows needs the names of the tensors to read them from")
-        rows = list(map(int, m.split_list(query.rows) or ()))
+        rows = list(map(int, split_list(query.rows) or ()))
         return m.Resident(
             tensors={x: edits.read_rows(model, x, rows) for x in query.name_list}, version=session.version
         )
@@ -36,7 +37,7 @@ def read_tensors(session: Session, query: m.RowParams) -> m.Resident:
 
 
 @endpoint("GET", f"{SESSION}/summaries")
-def summarise_tensors(session: Session, query: m.TensorParams) -> m.Summaries:
+def summarise_tensors(session: Session, query: TensorParams) -> m.Summaries:
     """Read the range, mean and histogram of tensors that the session holds."""
     tensors = session.read(lambda model: model.read(query.name_list))
     return m.Summaries(summaries={name: descriptions.summarize_tensor(x) for name, x in tensors.items()})
@@ -44,7 +45,7 @@ def summarise_tensors(session: Session, query: m.TensorParams) -> m.Summaries:
 
 @endpoint("PATCH", f"{SESSION}/tensors", files=_FILES)
 def assign_tensors(
-    session: Session, preconditions: Preconditions, body: m.Assignment | File, query: m.UploadParams, settings: Settings
+    session: Session, preconditions: Preconditions, body: m.Assignment | File, query: UploadParams, settings: Settings
 ) -> m.Assigned:
     """Give inputs and parameters values that stay in the session, from a message or from a file."""
     return _store_upload(edits.write, session, preconditions, body, query, settings)
@@ -52,7 +53,7 @@ def assign_tensors(
 
 @endpoint("POST", f"{SESSION}/append", files=_FILES)
 def append_rows(
-    session: Session, preconditions: Preconditions, body: m.Assignment | File, query: m.UploadParams, settings: Settings
+    session: Session, preconditions: Preconditions, body: m.Assignment | File, query: UploadParams, settings: Settings
 ) -> m.Assigned:
     """Add rows to the inputs that stay in the session, from a message or from a file."""
     return _store_upload(edits.append, session, preconditions, body, query, settings)
@@ -71,12 +72,12 @@ def _store_upload(
     session: Session,
     preconditions: Preconditions,
     body: m.Assignment | File,
-    query: m.UploadParams,
+    query: UploadParams,
     settings: Settings,
 ) -> m.Assigned:
     if isinstance(body, File):
         tensors, notes = read_upload(body, query, descriptions.describe_session(session).nodes, settings.max_body)
-    elif query.model_fields_set - m.UrlParams.model_fields.keys():
+    elif query.model_fields_set - UrlParams.model_fields.keys():
         raise GraphError("these options are for a file; send its type as the Content-Type, such as text/csv")
     else:
         tensors, notes = body.tensors, []

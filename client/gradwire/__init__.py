@@ -238,7 +238,7 @@ from gradwire_engine.ops.transcendental import (
     xlogy,
 )
 from gradwire_engine.solvers.train import EarlyStopping, TrainResult, Validation
-from gradwire_server.protocol.messages import JobInfo, SessionInfo, SessionSummary
+from gradwire_server.protocol.messages import JobInfo, SessionInfo, SessionSummary, TablePreview
 from gradwire_server.protocol.problems import AccessError, ConflictError, NotFoundError, StaleError
 
 __all__ = [
@@ -281,6 +281,7 @@ __all__ = [
     "SparseGradient",
     "StaleError",
     "Step",
+    "TablePreview",
     "Tensor",
     "TrainResult",
     "TransportError",

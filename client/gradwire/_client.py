@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from gradwire._calls import Awaiting, Blocking, remote_call
 from gradwire._dependencies import optional_imports
 from gradwire._derivatives import DerivativeCalls
-from gradwire._fit_requests import build_fit_request
+from gradwire._fit_requests import build_fit_request, to_wire_file
 from gradwire._fits import ModelFit
 from gradwire._model_files import read_model_file
 from gradwire._options import (
@@ -29,7 +29,7 @@ from gradwire._transport import Transport
 from gradwire_engine.core.dtypes import FloatType
 from gradwire_engine.fitting.schemas import FitReport, PosteriorReport
 from gradwire_server.files.tables import DecimalMark
-from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary
+from gradwire_server.protocol.messages import SessionInfo, SessionPage, SessionSummary, TablePreview
 from gradwire_server.protocol.serialization import NameTable, PendingNodes, Ref
 
 S = TypeVar("S", bound=BaseSession[Any])
@@ -112,12 +112,13 @@ class BaseClient(DerivativeCalls, Generic[S]):
         await BaseSession.delete.coroutine(self._session_type(self._transport, session_id, NameTable()))
 
     @remote_call
-    async def sessions(self) -> list[SessionSummary]:
-        """Return a summary of each session that this client's key can see."""
+    async def sessions(self, search: str = "") -> list[SessionSummary]:
+        """Return a summary of each session that this client's key can see, and whose id contains `search`."""
         summaries: list[SessionSummary] = []
         cursor: str | None = ""
         while cursor is not None:
-            page = SessionPage.read(await self._transport.send("GET", "/v1/sessions", query={"after": cursor}))
+            query = {"after": cursor} | ({"search": search} if search else {})
+            page = SessionPage.read(await self._transport.send("GET", "/v1/sessions", query=query))
             summaries += page.sessions
             cursor = page.next
         return summaries
@@ -204,6 +205,19 @@ class BaseClient(DerivativeCalls, Generic[S]):
         report = PosteriorReport.read(await self._transport.send("POST", "/v1/sample", body))
         emit_warnings({"warnings": report.deprecations})
         return ModelPosterior.of_report(report)
+
+    @remote_call
+    async def preview(
+        self,
+        data: str | os.PathLike[str],
+        *,
+        sheet: str | int | None = None,
+        header: bool | None = None,
+        charset: str | None = None,
+    ) -> TablePreview:
+        """Return the columns of a CSV file, a workbook or a table's text, with their first cells and their names."""
+        body = {"data": to_wire_file(data), "sheet": sheet, "header": header, "charset": charset}
+        return TablePreview.read(await self._transport.send("POST", "/v1/preview", body))
 
     @remote_call
     async def ops(self) -> dict[str, str]:

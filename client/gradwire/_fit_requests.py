@@ -46,12 +46,15 @@ def read_model(path: Path) -> str:
         raise GraphError(f"save the model {path.name} as UTF-8 text", code="bad_formula") from None
 
 
+def to_wire_file(data: str | os.PathLike[str]) -> object:
+    """A string of several lines is a table's text, and any other is a path."""
+    return data if isinstance(data, str) and "\n" in data else {"file": Path(data).read_bytes()}
+
+
 def _to_wire_table(data: Any, wanted: Sequence[str]) -> object:
     """An unused column is sent empty, so that the server can still suggest it for a misspelt name."""
-    if isinstance(data, str) and "\n" in data:
-        return data
     if isinstance(data, str | os.PathLike):
-        return {"file": Path(data).read_bytes()}
+        return to_wire_file(data)
     if is_frame(data):
         table = frame_to_table(data, wanted)
         used = sorted(set(table.find_columns(wanted).values()))

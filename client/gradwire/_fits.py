@@ -223,8 +223,7 @@ class ModelFit(Fit):
         fields |= {name: [by_index.get(x, x) for x in getattr(base, name)] for name in ("names", "undetermined")}
         fields["derived"] = {name: Band.of(derived) for name, derived in report.derived.items()}
         fields["rivals"] = [Arrays(rival.parameters) for rival in report.rivals]
-        if report.plot:
-            fields["plot"] = report.plot.model_copy(update={"series": list(map(_decode_series, report.plot.series))})
+        fields["plot"] = decode_plot(report.plot)
         return cls(**vars(base) | fields)
 
     def _repr_html_(self) -> str:
@@ -269,6 +268,10 @@ class ModelFit(Fit):
             for i, j in pairs[:_MAX_CORRELATIONS]
         ]:
             yield f"strong correlations: {', '.join(shown)}"
+
+
+def decode_plot(plot: Plot | None) -> Plot | None:
+    return plot and plot.model_copy(update={"series": list(map(_decode_series, plot.series))})
 
 
 def _decode_series(series: PlotSeries) -> PlotSeries:

@@ -126,13 +126,13 @@ class ModelOptions(TypedDict, total=False):
     """A workbook's sheet, by its name or its position from 1. Default: the one that has the columns."""
     header: bool | None
     """Whether the file has a row of headers. Default: whatever it shows."""
+    plot: bool
+    """Whether the result has the points and the curves with which to draw the model."""
 
 
 class ModelFitOptions(FitOptions, ModelOptions, total=False):
     intervals: Intervals
     """Either "wald", the default, or "profile" for intervals by profile likelihood."""
-    plot: bool
-    """Whether the result has the points and the curves with which to draw the fit."""
 
 
 class LeastSquaresOptions(CallOptions, FitOptions, total=False):

@@ -10,10 +10,10 @@ import numpy as np
 
 from gradwire._dependencies import optional_imports
 from gradwire._display import align_columns, format_estimate, html_table
-from gradwire._fits import Band
+from gradwire._fits import Band, decode_plot
 from gradwire._results import Arrays, from_wire_array
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.fitting.schemas import PosteriorReport, labels_by_axis
+from gradwire_engine.fitting.schemas import Plot, PosteriorReport, labels_by_axis
 from gradwire_engine.solvers.base import Draws
 from gradwire_engine.solvers.sample import SampleResult
 from gradwire_engine.solvers.search.schemas import label_element
@@ -140,6 +140,7 @@ class ModelPosterior(Posterior):
     dropped_rows: Array
     columns: Mapping[str, str]
     """The header of the column that each name was read from."""
+    plot: Plot | None
 
     @classmethod
     def of_report(cls, report: PosteriorReport) -> "ModelPosterior":
@@ -148,6 +149,7 @@ class ModelPosterior(Posterior):
         fields = {name: getattr(report, name) for name in ("groups", *cls.__dataclass_fields__.keys() - base.keys())}
         fields["intervals"], fields["dropped_rows"] = Arrays(report.intervals), from_wire_array(report.dropped_rows)
         fields["prediction"] = Band.of(report.prediction) if report.prediction else None
+        fields["plot"] = decode_plot(report.plot)
         return cls(**base | fields)
 
     def _describe(self) -> Iterator[str]:

@@ -127,9 +127,10 @@ class BaseSession(DerivativeCalls, Generic[J]):
         return dict(await self._transport.send("GET", f"{self._path}/graph"))
 
     @remote_call
-    async def draw(self, format: Literal["text", "dot", "svg"] = "text") -> str:
-        """Return the graph as plain text, as Graphviz source, or as an SVG drawing."""
-        return str(await self._transport.send("GET", f"{self._path}/graph", query={"format": format}))
+    async def draw(self, format: Literal["text", "dot", "svg"] = "text", *, around: Ref | None = None) -> str:
+        """Return the graph as plain text, as Graphviz source, or as an SVG drawing, perhaps only `around` one node."""
+        query = {"format": format} | ({} if around is None else {"around": self._table.name_of(around)})
+        return str(await self._transport.send("GET", f"{self._path}/graph", query=query))
 
     # Resident tensors
 
@@ -304,6 +305,13 @@ class BaseSession(DerivativeCalls, Generic[J]):
         if parameters is not None:
             fields["parameters"] = as_list(parameters)
         await self._request("PUT", "optimizer" if name is None else f"optimizers/{quote(name, safe='')}", **fields)
+
+    @remote_call
+    async def learning_rate(self, optimizer: str | None = None, *, group: int | None = None) -> float:
+        """Return the scheduled rate of the next step: that of the main optimizer or a named one, or of one group."""
+        query = {"optimizer": optimizer} if optimizer else None
+        reply = await self._transport.send("GET", f"{self._path}/learning_rate", query=query)
+        return float(reply["lr"] if group is None else reply["groups"][group])
 
     @remote_call
     async def delete_optimizer(self, name: str) -> None:

@@ -13,6 +13,7 @@ from gradwire._options import LoadOptions, Refs
 from gradwire._session import Session
 from gradwire.adapters._function import NodeFunction
 from gradwire_engine.core.dtypes import Array
+from gradwire_engine.graph.declarations import legal_name
 from gradwire_server.protocol.problems import NotFoundError
 from gradwire_server.protocol.serialization import Ref
 
@@ -55,7 +56,7 @@ def load(
     if options.get("trainable") is None:
         weights = module.named_parameters(remove_duplicate=False)
         exported = program.model.graph.initializers
-        options["trainable"] = [_node_name(k) for k, x in weights if x.requires_grad and k in exported]
+        options["trainable"] = [legal_name(k) for k, x in weights if x.requires_grad and k in exported]
     with tempfile.TemporaryDirectory() as folder:
         program.save(path := Path(folder, "model.onnx"), external_data=False)
         session = client.load(path, **options)
@@ -66,7 +67,7 @@ def load(
 def _restore_padding(session: Session, module: torch.nn.Module) -> None:
     """ONNX has no `padding_idx`, without which that row of an embedding would train."""
     padded = {
-        _node_name(f"{name}.weight".lstrip(".")): part.padding_idx
+        legal_name(f"{name}.weight".lstrip(".")): part.padding_idx
         for name, part in module.named_modules(remove_duplicate=False)
         if isinstance(part, torch.nn.Embedding) and part.padding_idx is not None
     }

@@ -10,11 +10,14 @@ import numpy as np
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import NonFiniteError, quote
+from gradwire_engine.core.memory import copy_array
 from gradwire_engine.fitting.model_graph import LOG_POSTERIOR, SCATTER, Columns, ModelGraph, Term
 from gradwire_engine.fitting.parameters import Parameters
+from gradwire_engine.fitting.plots import Plotter
 from gradwire_engine.fitting.population import Minimum
 from gradwire_engine.fitting.predictions import knows_scatter, stack_bands
-from gradwire_engine.fitting.schemas import FitPrediction, PosteriorOptions, PosteriorReport
+from gradwire_engine.fitting.roles import SIGMA
+from gradwire_engine.fitting.schemas import FitPrediction, Plot, PosteriorOptions, PosteriorReport
 from gradwire_engine.fitting.starts import find_starts
 from gradwire_engine.fitting.validation import check_fit
 from gradwire_engine.model.model import Backend
@@ -25,6 +28,7 @@ from gradwire_engine.solvers.search.schemas import label_element
 
 _RIVAL_MARGIN = 3.0
 """Another mode is reported if its log density is within this of the best."""
+_MAX_PLOTTED_VALUES, _MIN_PLOTTED_DRAWS = 10**7, 200
 
 
 def sample(model: ModelGraph, new_rows: Columns | None, options: PosteriorOptions, backend: Backend) -> PosteriorReport:
@@ -86,6 +90,7 @@ class _Posterior:
             rows=model.columns.rows,
             columns=roles.reported_columns(),
             prediction=stack_bands(bands) if bands else None,
+            plot=self._plot(drawn.draws) if roles.settings.plot else None,
             deprecations=list(parameters.engine.graph.warnings) or None,
         )
 
@@ -93,20 +98,43 @@ class _Posterior:
         """An element that no row uses, and that has no prior, has no posterior."""
         return np.where(self._parameters.is_unknowable(name), math.nan, x) if name in self._parameters.groups else x
 
+    def _at_draws(
+        self, nodes: Sequence[str], columns: Columns, draws: Mapping[str, Array], every: int = 1
+    ) -> dict[str, Array]:
+        inputs = self._parameters.engine.graph.read_values(self._model.inputs(columns))
+        values = {name: copy_array(np.concatenate(draws[name][:, ::every])) for name in self._parameters.free}
+        return self._sampler.target.compute(list(dict.fromkeys(nodes)), values, self._sampler.seed, inputs)
+
+    def _band(self, curves: Array) -> FitPrediction:
+        level = self._model.roles.settings.level
+        lower, upper = _central_interval(curves, level)
+        return FitPrediction(
+            value=curves.mean(axis=0), standard_error=curves.std(axis=0), lower=lower, upper=upper, level=level
+        )
+
+    def _plot(self, draws: Mapping[str, Array]) -> Plot:
+        """A curve is the posterior mean. With many rows, it comes from evenly spaced draws."""
+        model, count = self._model, self._options.chains * self._options.draws
+
+        def compute(node: str, columns: Columns) -> Array:
+            kept = max(_MIN_PLOTTED_DRAWS, _MAX_PLOTTED_VALUES // columns.rows)
+            return self._at_draws([node], columns, draws, math.ceil(count / kept))[node]
+
+        fitted = [compute(term.centre, model.columns).mean(axis=0) for term in model.observations]
+        observed = [compute(term.left, model.columns)[0].astype(float) for term in model.observations]
+        fitted = [np.broadcast_arrays(centre, y)[0] for centre, y in zip(fitted, observed, strict=True)]
+        sigma = compute(SIGMA, model.columns).mean(axis=0) if model.has_sigma else None
+        plotter = Plotter(model, self._parameters.engine.graph, lambda term, at: self._band(compute(term.centre, at)))
+        return plotter.plot(observed, fitted, sigma)
+
     def _predict(self, term: Term, columns: Columns, draws: Mapping[str, Array]) -> FitPrediction:
         """The band for new observations comes from one simulated observation for each draw."""
         model, sampler, level = self._model, self._sampler, self._model.roles.settings.level
         assert term.density is not None
         is_simulated = term.density.distribution is not None and knows_scatter(model, columns)
         arguments = list(term.arguments.values()) if is_simulated else []
-        inputs = self._parameters.engine.graph.read_values(model.inputs(columns))
-        values = {name: draws[name].reshape(-1, *draws[name].shape[2:]) for name in self._parameters.free}
-        found = sampler.target.compute(list(dict.fromkeys([term.centre, *arguments])), values, sampler.seed, inputs)
-        centres = found[term.centre]
-        lower, upper = _central_interval(centres, level)
-        band = FitPrediction(
-            value=centres.mean(axis=0), standard_error=centres.std(axis=0), lower=lower, upper=upper, level=level
-        )
+        found = self._at_draws([term.centre, *arguments], columns, draws)
+        band = self._band(found[term.centre])
         if not (is_simulated and term.density.distribution):
             return band
         from scipy import stats  # It takes a third of a second to load.

@@ -11,10 +11,11 @@ from gradwire_engine.core.errors import quote
 from gradwire_engine.fitting.estimation import Estimator, Solution
 from gradwire_engine.fitting.model_graph import DERIVED, LOG_LIKELIHOOD, SCATTER, Columns, ModelGraph
 from gradwire_engine.fitting.parameters import Parameters
+from gradwire_engine.fitting.plots import Plotter
 from gradwire_engine.fitting.predictions import Predictor
 from gradwire_engine.fitting.profiles import Profiler, is_runaway
 from gradwire_engine.fitting.roles import SIGMA
-from gradwire_engine.fitting.schemas import Derived, FitReport, Rival
+from gradwire_engine.fitting.schemas import Derived, FitReport, Plot, Rival
 from gradwire_engine.fitting.validation import check_fit
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend
@@ -94,7 +95,7 @@ class _Reporter:
                 for x in rivals
             ],
             prediction=None if new_rows is None else predictor.predict(new_rows),
-            plot=predictor.plot(observed, fitted) if settings.plot else None,
+            plot=self._plot(predictor, observed, fitted) if settings.plot else None,
             deprecations=list(search.model.graph.warnings) or None,
             undetermined=undetermined,
             warnings=[*warnings, *model.roles.warnings()],
@@ -103,6 +104,10 @@ class _Reporter:
             iterations=search.iterations,
             start_losses=self._estimator.start_losses,
         )
+
+    def _plot(self, predictor: Predictor, observed: list[Array], fitted: list[Array]) -> Plot:
+        sigma = self._compute(SIGMA)[0] if self._model.has_sigma else None
+        return Plotter(self._model, self._search.model.graph, predictor.band).plot(observed, fitted, sigma)
 
     def _compute(self, *names: str) -> list[Array]:
         found = forward(self._search.model, names, self._search.feed_at(self._search.best_point))

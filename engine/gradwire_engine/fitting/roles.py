@@ -143,6 +143,8 @@ class Roles:
                 yield f"the definition of {quote(name)} is not used"
             elif name in self._all_headers and name in used:
                 yield f"{quote(name)} is the definition, and not the column of that name"
+        if "π" in self.guessed:
+            yield "π was fitted as a parameter; for the constant, write pi"
         if not self.text.headers:  # The user may not know about backticks.
             numbers = {token.text for x in self.text.expressions for token in x.tokens if token.kind == "number"}
             for number in sorted(numbers.intersection(self._all_headers) - set(self.titles.values())):

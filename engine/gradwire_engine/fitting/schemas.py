@@ -36,6 +36,8 @@ class ModelSettings(StrictSchema):
     """The column that differential equations run along. Default: `time` or `t`."""
     level: Fraction = 0.95
     """The level of intervals and bands."""
+    plot: bool = False
+    """Whether the report has the points and the curves with which to draw the model."""
 
 
 class PosteriorOptions(SamplerOptions):
@@ -47,8 +49,6 @@ class PosteriorOptions(SamplerOptions):
 
 class FitSettings(ModelSettings):
     intervals: Intervals = "wald"
-    plot: bool = False
-    """Whether the report has what is needed to draw the fit."""
     penalty: Penalty = "linear"
     penalty_scale: Annotated[FiniteFloat, Field(gt=0)] = 1.0
     starts: dict[str, TensorData] = Field(default_factory=dict)
@@ -115,6 +115,7 @@ class ModelReport(ReplySchema):
     """Their positions among the data's rows, from 0."""
     columns: dict[str, str]
     """The header of the column that each name was read from."""
+    plot: Plot | None = None
     warnings: list[str]
     deprecations: list[str] | None = None
     """A warning for each deprecated spelling of an op in the model."""
@@ -147,7 +148,6 @@ class FitReport(ModelReport, FitResult):
     """The observed values less the fitted ones."""
     rivals: list[Rival]
     prediction: FitPrediction | None = None
-    plot: Plot | None = None
 
 
 class PosteriorReport(ModelReport, SampleResult):

@@ -1,7 +1,9 @@
 """Prints a graph for people to read, as text or in Graphviz's DOT language."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gradwire_engine.core.leaves import Leaf
@@ -22,6 +24,8 @@ _LEAF_FILLS = {"input": "#dcf3e8", "parameter": "#e2e8ff", "constant": "#f0f0f2"
 _COMPUTED_FILL, _BODY_FILL = "#ffffff", "#fdf3dc"
 _LABEL_COLUMNS, _BODY_COLUMNS = 26, 48
 _MAX_BODY_LINES = 12
+_MAX_NEAREST, _MAX_INDIRECT_NEIGHBOURS = 16, 5
+_DASHED, _HEAVY = " [style=dashed]", " [weight=8]"  # Heavy edges keep computed nodes in a line.
 
 # The sizes of a label's font and of the padding around it are in points. DOT wants a box's size in inches.
 _CHARACTER_WIDTH, _LINE_HEIGHT = 6.7, 13.2
@@ -36,6 +40,12 @@ class _Row(NamedTuple):
     """The kind of leaf, or the formula or call that computes the tensor."""
 
 
+class _Edge(NamedTuple):
+    source: str
+    target: str
+    style: str
+
+
 def to_text(graph: Graph) -> str:
     """Return each function and loop with its body, and then a line for each tensor, inputs first."""
     lines = [line for declaration in _with_bodies(graph) for line in _format_node(declaration)]
@@ -43,41 +53,75 @@ def to_text(graph: Graph) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def to_dot(graph: Graph) -> str:
-    """Return DOT source. Each box has a fixed size, so that the layout does not depend on the installed fonts."""
-    lines = ["digraph gradwire {", *(f"  {setting};" for setting in _DOT_STYLE)]
+def to_dot(graph: Graph, around: str | None = None) -> str:
+    """Return DOT source for the graph, or for the nodes nearest to one. A dashed box has neighbours that are left out.
+
+    Each box has a fixed size, so that the layout does not depend on the installed fonts.
+    """
     declarations = {declaration.name: declaration for declaration in graph.declarations}
+    bodies, rows = _with_bodies(graph), list(_rows(graph))
+    edges = list(_edges(graph, declarations, rows))
+    shown = None if around is None else _nearest(str(graph[around].name), edges)
+    cut = {end for edge in edges if shown and (edge.source in shown) != (edge.target in shown) for end in edge[:2]}
+    lines = ["digraph gradwire {", *(f"  {setting};" for setting in _DOT_STYLE)]
 
-    def add_calls(declaration: Declaration, target: str) -> None:
-        called = (name for name in dict.fromkeys(declaration.op_spellings()) if name in graph.functions)
-        lines.extend(f"  {_dot_string(name)} -> {_dot_string(target)} [style=dashed];" for name in called)
+    def add_box(name: str, label: Sequence[str], fill: str) -> None:
+        width = (max(map(_columns, label)) * _CHARACTER_WIDTH + _PADDING_WIDTH) / _POINTS_PER_INCH
+        height = (len(label) * _LINE_HEIGHT + _PADDING_HEIGHT) / _POINTS_PER_INCH
+        style = f'width={width:.2f}, height={height:.2f}, fillcolor="{fill}"'
+        style += ', style="rounded,filled,dashed"' * (name in cut) + ", penwidth=3" * (name == around)
+        lines.append(f"  {_dot_string(name)} [label={_dot_string(*label)}, {style}];")
 
-    for declaration in _with_bodies(graph):
-        label = [textwrap.shorten(line, _BODY_COLUMNS, placeholder=" ...") for line in _format_node(declaration)]
-        label[_MAX_BODY_LINES:] = ["..."] if len(label) > _MAX_BODY_LINES else []
-        lines.append(_dot_box(declaration.name, label, _BODY_FILL))
-        add_calls(declaration, declaration.name)
-    for name, tensor, definition in _rows(graph):
-        wrapped = textwrap.wrap(definition, _LABEL_COLUMNS, max_lines=4, placeholder=" ...")
-        label = [name, _format_type(tensor), *wrapped]
-        lines.append(_dot_box(name, label, _LEAF_FILLS.get(definition, _COMPUTED_FILL)))
-        if name not in graph.leaves:
-            declaration = declarations[str(tensor.node.op_as(RecordedOp).node_name)]
-            if isinstance(declaration, BodyDeclaration):
-                lines.append(f"  {_dot_string(declaration.name)} -> {_dot_string(name)} [style=dashed];")
-            else:
-                add_calls(declaration, name)
-        for source in _named_inputs(tensor):
-            weight = "" if source in graph.leaves else " [weight=8]"  # Heavy edges keep computed nodes in a line.
-            lines.append(f"  {_dot_string(source)} -> {_dot_string(name)}{weight};")
+    for declaration in bodies:
+        if shown is None or declaration.name in shown:
+            label = [textwrap.shorten(line, _BODY_COLUMNS, placeholder=" ...") for line in _format_node(declaration)]
+            label[_MAX_BODY_LINES:] = ["..."] if len(label) > _MAX_BODY_LINES else []
+            add_box(declaration.name, label, _BODY_FILL)
+    for name, tensor, definition in rows:
+        if shown is None or name in shown:
+            wrapped = textwrap.wrap(definition, _LABEL_COLUMNS, max_lines=4, placeholder=" ...")
+            label = [*textwrap.wrap(name, _BODY_COLUMNS), _format_type(tensor), *wrapped]
+            add_box(name, label, _LEAF_FILLS.get(definition, _COMPUTED_FILL))
+    for source, target, style in edges:
+        if shown is None or (source in shown and target in shown):
+            lines.append(f"  {_dot_string(source)} -> {_dot_string(target)}{style};")
     return "\n".join([*lines, "}\n"])
 
 
-def _dot_box(name: str, label: Sequence[str], fill: str) -> str:
-    width = (max(map(len, label)) * _CHARACTER_WIDTH + _PADDING_WIDTH) / _POINTS_PER_INCH
-    height = (len(label) * _LINE_HEIGHT + _PADDING_HEIGHT) / _POINTS_PER_INCH
-    style = f'width={width:.2f}, height={height:.2f}, fillcolor="{fill}"'
-    return f"  {_dot_string(name)} [label={_dot_string(*label)}, {style}];"
+def _edges(graph: Graph, declarations: Mapping[str, Declaration], rows: Iterable[_Row]) -> Iterator[_Edge]:
+    def calls(declaration: Declaration, target: str) -> Iterator[_Edge]:
+        called = (name for name in dict.fromkeys(declaration.op_spellings()) if name in graph.functions)
+        return (_Edge(name, target, _DASHED) for name in called)
+
+    for declaration in _with_bodies(graph):
+        yield from calls(declaration, declaration.name)
+    for name, tensor, _ in rows:
+        if name not in graph.leaves:
+            declaration = declarations[str(tensor.node.op_as(RecordedOp).node_name)]
+            if isinstance(declaration, BodyDeclaration):
+                yield _Edge(declaration.name, name, _DASHED)
+            else:
+                yield from calls(declaration, name)
+        for source in _named_inputs(tensor):
+            yield _Edge(source, name, "" if source in graph.leaves else _HEAVY)
+
+
+def _nearest(centre: str, edges: Iterable[_Edge]) -> set[str]:
+    """Return the first boxes of a breadth-first search. A box that many others use adds only a few of them."""
+    neighbours = defaultdict[str, list[str]](list)
+    for source, target, _ in edges:
+        neighbours[source].append(target)
+        neighbours[target].append(source)
+    found = [centre]
+    for name in found:
+        limit = _MAX_NEAREST if name == centre else _MAX_INDIRECT_NEIGHBOURS
+        found += [x for x in dict.fromkeys(neighbours[name][:limit]) if x not in found][: _MAX_NEAREST - len(found)]
+    return set(found)
+
+
+def _columns(text: str) -> int:
+    """Return the width of a text in a monospaced font, where an East Asian character takes two columns."""
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
 
 
 def _with_bodies(graph: Graph) -> list[Declaration]:

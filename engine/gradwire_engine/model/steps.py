@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradwire_engine.compiler.plan import Plan
+import numpy as np
+
+from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.core.arrays import SparseGradient
 from gradwire_engine.core.context import require_blocking
 from gradwire_engine.core.dtypes import Array
@@ -14,16 +16,19 @@ from gradwire_engine.core.memory import pad_rows
 from gradwire_engine.core.tensor import Tensor
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.execution import execute
-from gradwire_engine.model.feed import Extras, Feed, Slot
+from gradwire_engine.model.feed import SCHEDULE_FACTOR, Extras, Feed, Slot
 from gradwire_engine.model.finite_checks import finite_guard
 from gradwire_engine.model.gradients import read_gradient
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.optimizer_state import UpdateRule
 from gradwire_engine.model.queries import check_differentiable, check_scalar
 from gradwire_engine.model.tracing import Query, Results, Trace
-from gradwire_engine.model.updates import GRADIENT_NORM, add_updates
+from gradwire_engine.model.updates import GRADIENT_NORM, add_updates, scheduled_rate
+from gradwire_engine.ops.shapes import stack
 from gradwire_engine.primitives.layout import full
 from gradwire_engine.transforms.sparse import SparseRows, merge_rows, sparse_gradient
+
+_RATES, _PREVIOUS_FACTOR = ResultKey("learning rates"), Slot("call", "", "previous factor")
 
 
 class StepResult(NamedTuple):
@@ -77,6 +82,31 @@ def apply_gradients(
         others = {name for other in state.rules.values() for name in other.parameters(model.graph)} - capacities.keys()
         state.accumulated = {name: g for name, g in state.accumulated.items() if name in others}
     return result
+
+
+def next_rates(model: Model, optimizer: str | None = None) -> list[float]:
+    """Return the learning rate of an optimizer's next step, and then that of each of its groups."""
+    state = model.optimizer_state
+    rule = state.rule(optimizer)
+    factor = state.arrays.get(SCHEDULE_FACTOR._replace(optimizer=rule.name), np.ones(()))
+    query = _RateQuery(rule)
+    return query.unpack(execute(model, query, Feed(), state.step_inputs(rule) | {_PREVIOUS_FACTOR: factor}))
+
+
+@dataclass(frozen=True)
+class _RateQuery(Query[list[float]]):
+    rule: UpdateRule
+
+    def computed(self) -> tuple[str, ...]:
+        return ()
+
+    def plan(self, trace: Trace) -> Plan:
+        groups = [k if "lr" in group else None for k, group in enumerate(self.rule.optimizer.groups or ())]
+        factor = trace.placeholder(_PREVIOUS_FACTOR, (), "float64")
+        return Plan({_RATES: stack(*(scheduled_rate(trace, self.rule, k, factor)[0] for k in (None, *groups)))})
+
+    def unpack(self, results: Results) -> list[float]:
+        return list(map(float, results[_RATES]))
 
 
 def _take_step(model: Model, query: "_Step", feed: Feed, extras: Extras) -> StepResult:

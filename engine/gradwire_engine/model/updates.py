@@ -82,7 +82,7 @@ def add_updates(plan: Plan, trace: Trace, rule: UpdateRule, gradients: Mapping[s
     updates: dict[str, _Update] = {}
     for numbers, names in members.items():
         with_rate = [k for k in numbers if "lr" in (optimizer.groups or ())[k]]
-        rate = _scheduled_rate(plan, trace, rule, max(with_rate, default=None))
+        rate = _advance_schedule(plan, trace, rule, max(with_rate, default=None))
         updates |= {p: _Update(plan, trace, Slot("state", p, "step", rule.name), gradients[p], rate) for p in names}
     plan.results[GRADIENT_NORM] = norm = _norm([update.gradient for update in updates.values()])
     for name, update in updates.items():
@@ -109,17 +109,22 @@ def _norm(tensors: Sequence[Tensor]) -> Tensor:
     return sqrt(functools.reduce(operator.add, map(_sum_of_squares, tensors)))
 
 
-def _scheduled_rate(plan: Plan, trace: Trace, rule: UpdateRule, group: int | None) -> Tensor:
-    optimizer, slots = (
-        rule.optimizer,
-        (rate_slot(group), SCHEDULE_POSITION, SCHEDULE_FACTOR._replace(optimizer=rule.name)),
-    )
-    lr, position, previous_factor = (trace.placeholder(slot, (), "float64") for slot in slots)
-    if optimizer.schedule is None:
-        return lr
+def scheduled_rate(
+    trace: Trace, rule: UpdateRule, group: int | None, previous_factor: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Return the rate of the next step, and the `previous_factor` for the one after it if the schedule needs one."""
+    lr, position = (trace.placeholder(slot, (), "float64") for slot in (rate_slot(group), SCHEDULE_POSITION))
+    if rule.optimizer.schedule is None:
+        return lr, None
     with use_scope(replace(trace.scope, float_type="float64")):
-        rate, factor = optimizer.schedule.rate(lr, position, previous_factor)
-    plan.guards.append(finite_guard(sqrt(rate), "the schedule gives a rate that is negative or not finite"))
+        return rule.optimizer.schedule.rate(lr, position, previous_factor)
+
+
+def _advance_schedule(plan: Plan, trace: Trace, rule: UpdateRule, group: int | None) -> Tensor:
+    previous_factor = trace.placeholder(SCHEDULE_FACTOR._replace(optimizer=rule.name), (), "float64")
+    rate, factor = scheduled_rate(trace, rule, group, previous_factor)
+    if rule.optimizer.schedule:
+        plan.guards.append(finite_guard(sqrt(rate), "the schedule gives a rate that is negative or not finite"))
     if factor is not None:
         plan.updates[previous_factor] = factor
     return rate

@@ -21,7 +21,7 @@ from gradwire_engine.core.errors import GradwireError, GraphError, LimitError, q
 from gradwire_engine.core.memory import MemoryReservation
 from gradwire_engine.core.scope import MAX_BODY_DEPTH, Scope, use_scope
 from gradwire_engine.core.tensor import Tensor
-from gradwire_engine.graph.declarations import legal_name
+from gradwire_engine.graph.declarations import MAX_NAME_LENGTH, legal_name
 from gradwire_engine.graph.graph import match_names
 from gradwire_engine.onnx.folding import FOLDS, MAX_ELEMENTS, NotFolded
 from gradwire_engine.onnx.operators import OPERATORS

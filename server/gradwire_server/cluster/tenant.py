@@ -2,9 +2,11 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
+
+from sqlalchemy import select
 
 from gradwire_engine.model.model import Model
 from gradwire_server.cluster.directory import HostDirectory, Moved
@@ -85,14 +87,13 @@ class ClusterTenant(Tenant):
         stored = self._store.records(sessions.c.tenant == self.name, sessions.c.models.is_not(None))
         return list(({record.id: record for record in stored} | own).values())
 
-    def _summaries(self, after: str, limit: int) -> list[m.SessionSummary]:
-        # The collation "C" sorts as Python does. PostgreSQL's text cannot hold a NUL, so `after` is cut at one.
-        ids = sessions.c.id.collate("C")
-        query = sessions.select().where(sessions.c.tenant == self.name, ids > after.partition("\0")[0]).order_by(ids)
-        rows = self._store.read(lambda connection: connection.execute(query.limit(limit)).all())
-        found = {row.id: summarize_record(SessionRecord(*row), durable=True) for row in rows}
-        found |= {summary.id: summary for summary in super()._summaries(after, limit)}
-        return [found[key] for key in sorted(found)[:limit]]
+    def _ids(self) -> set[str]:
+        query = select(sessions.c.id).where(sessions.c.tenant == self.name)
+        return super()._ids().union(self._store.read(lambda connection: connection.scalars(query).all()))
+
+    def _summaries(self, ids: Sequence[str]) -> dict[str, m.SessionSummary]:
+        stored = self._store.records(sessions.c.tenant == self.name, sessions.c.id.in_(ids))
+        return {record.id: summarize_record(record, durable=True) for record in stored} | super()._summaries(ids)
 
     def _exists(self, session_id: str) -> bool:
         return super()._exists(session_id) or self._read_record(session_id) is not None

@@ -20,8 +20,10 @@ _DECODING_MEMORY_PER_BYTE = 3  # a copy as bytes, the string, and its UTF-8
 _REJECTED_CODECS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")  # slow, or not real text
 
 
-def to_utf8(content: Bytes, charset: str | None) -> Bytes:
+def to_utf8(content: str | Bytes, charset: str | None) -> Bytes:
     """Decode by the stated charset or a byte order mark, and otherwise as UTF-8 or as Windows-1252."""
+    if isinstance(content, str):
+        return content.removeprefix("\ufeff").encode(errors="replace")
     stated = [_check_charset(charset)] if charset else []
     with MemoryReservation(_DECODING_MEMORY_PER_BYTE * len(content)):
         decoded = UnicodeDammit(bytes(content), stated, user_encodings=["utf-8", "windows-1252"])
@@ -48,7 +50,7 @@ def read_csv(
     separators: str = SEPARATORS,
 ) -> Table:
     """Return a table from which the columns that match `names` can be read. Bytes must come from `to_utf8`."""
-    text = text.removeprefix("\ufeff").encode(errors="replace") if isinstance(text, str) else text
+    text = to_utf8(text, None) if isinstance(text, str) else text
     layout = find_layout(text, names, required, separators, has_header)
     used = set(itertools.chain(*match_columns(names, layout.headers).values()))
     checker = RowChecker(layout.headers, used, layout.separator)

@@ -28,7 +28,7 @@ _TOP_ROWS = 100  # Any of these may be the header. Further down, only a line wit
 _TOP_BYTES, _TAIL_BYTES = 1 << 20, 1 << 18
 _MAX_LINES_ABOVE_HEADER, _MAX_LOWER_CANDIDATES = 20_000, 200
 _MAX_ROWS_UNDER_HEADER = 10
-_SAMPLE_ROWS = 30
+_SAMPLE_ROWS, _MAX_GUESSED_ROWS = 30, 1000
 
 _WITHOUT_LETTERS = re.compile(r"[-+.,;|\d\s]*")
 _NUMBER = r"[-+−]?(?:[.,]?\d+(?:[.,'\u00a0\u202f]\d+| \d\d\d)*\.?(?:[ed][-+−]?\d+)?|inf)"
@@ -107,11 +107,45 @@ def find_layout(
     return _cut_at_end_marker(layout._replace(end=len(text)), text, names)
 
 
+def guess_names(text: Bytes, separators: str, has_header: bool | None) -> list[str]:
+    """Return names with which `find_layout` finds the most likely table, for a caller who knows of no column.
+
+    The data are the rows of the commonest form among those with numbers. Their header is the first of the rows of words
+    that stand above them and are about as wide. The names are its cells, or else the columns' positions.
+    """
+
+    def guess(separator: str) -> tuple[tuple[float, ...], list[str]]:
+        rows = list(itertools.islice(read_rows(text[: line_end(text, _TOP_BYTES)], separator), _MAX_GUESSED_ROWS))
+        forms = [(len(row.cells), frozenset(row.numeric)) for row in rows]
+        if not any(numeric for _, numeric in forms):
+            return (), []
+        width, numeric = statistics.mode(form for form in reversed(forms) if form[1])
+        header: list[str] = []
+        for row in reversed(rows[: forms.index((width, numeric))] if has_header is not False else ()):
+            cells = _join_units(row.cells) if separator == " " else row.cells
+            if len(cells) >= width and 2 * len(row.numeric & numeric) < len(numeric) and row.words:
+                if header and len(cells) > len(header):  # a title or a remark
+                    break
+                header = cells if not all(map(is_missing, map(row.cell, numeric))) else header
+            elif header:
+                break
+        header = header or (rows[0].cells if has_header else [])
+        rank = bool(header) and width > 1, len(numeric), bool(header), len(numeric) / width, separator != " "
+        return rank, list(filter(None, header)) or [str(column + 1) for column in range(width)]
+
+    return max(map(guess, separators), key=lambda guessed: guessed[0])[1]
+
+
+def is_value(cell: str) -> bool:
+    """Return whether a cell looks like a number, a time or a boolean."""
+    return bool(_VALUE.fullmatch(cell))
+
+
 def describe_rows(first: int, last: int) -> str:
     return f"row {first}" if first == last else f"rows {first} to {last}"
 
 
-def _read_rows(text: Bytes, separator: str, start: int = 0, rows_above: int = 0) -> Iterator[_Row]:
+def read_rows(text: Bytes, separator: str, start: int = 0, rows_above: int = 0) -> Iterator[_Row]:
     """Yield the rows that are not empty, for as long as they can be parsed."""
     reader = RecordReader(text, separator, start)
     with suppress(csv.Error):
@@ -126,7 +160,7 @@ def _read_rows(text: Bytes, separator: str, start: int = 0, rows_above: int = 0)
 
 
 def _rows_under(row: _Row, text: Bytes, separator: str, count: int) -> list[_Row]:
-    return list(itertools.islice(_read_rows(text, separator, row.end, row.number), count))
+    return list(itertools.islice(read_rows(text, separator, row.end, row.number), count))
 
 
 # The header
@@ -142,7 +176,7 @@ class _HeaderSearch:
         starts = list(itertools.islice(self._lower_lines(), _MAX_LOWER_CANDIDATES))
         found = []
         for separator in self._separators:
-            alone = (_read_rows(self._top[: line_end(self._top, start)], separator, start, n) for start, n in starts)
+            alone = (read_rows(self._top[: line_end(self._top, start)], separator, start, n) for start, n in starts)
             for row in itertools.chain(self._top_rows(separator), *alone):
                 if len(row.words) > len(self._most_words) and separator != " ":
                     self._most_words = row.words
@@ -169,7 +203,7 @@ class _HeaderSearch:
     def _top_rows(self, separator: str) -> Iterator[_Row]:
         """Yield the first rows, but none that continues a table and matches a name such as "450" only by a number."""
         is_under_numbers, width_above, number_above = False, 0, 0
-        for row in itertools.islice(_read_rows(self._top, separator), _TOP_ROWS):
+        for row in itertools.islice(read_rows(self._top, separator), _TOP_ROWS):
             width_above *= row.number == number_above + 1
             may_be_data = is_under_numbers or len(row.cells) <= width_above
             if may_be_data and match_headers(self._names, row.cells) and not match_headers(self._names, row.words):
@@ -264,7 +298,7 @@ def _layout_by_position(top: Bytes, names: Sequence[str], separators: str, heade
     used = set(map(position_of, numbers))
 
     def rate(separator: str) -> tuple[int, float]:
-        sample = _read_rows(top, separator, line_end(top, len(top) - (1 << 14)) if len(top) > 1 << 15 else 0)
+        sample = read_rows(top, separator, line_end(top, len(top) - (1 << 14)) if len(top) > 1 << 15 else 0)
         rows = [row for row in sample if len(row.cells) > max(used) and row.numeric & used]
         return sum(len(row.numeric & used) for row in rows), sum(len(row.numeric) / len(row.cells) for row in rows)
 
@@ -272,7 +306,7 @@ def _layout_by_position(top: Bytes, names: Sequence[str], separators: str, heade
     separator = max(ratings, key=ratings.__getitem__)
     if not ratings[separator][0]:
         return None
-    rows = list(itertools.islice(_read_rows(top, separator), _MAX_LINES_ABOVE_HEADER))
+    rows = list(itertools.islice(read_rows(top, separator), _MAX_LINES_ABOVE_HEADER))
     forms = [(len(row.cells), frozenset(row.numeric & used)) for row in rows if row.numeric & used]
     if not forms:
         return None
@@ -295,7 +329,7 @@ def _cut_at_end_marker(layout: Layout, text: Bytes, names: Sequence[str]) -> Lay
     """End the table at a marker or a remark, if no more of its data follows."""
     tail_start = line_end(text, len(text) - _TAIL_BYTES) if len(text) - layout.start > _TAIL_BYTES else layout.start
     used = set(itertools.chain(*match_columns(names, layout.headers).values()))
-    sample = list(itertools.islice(_read_rows(text, layout.separator, layout.start), _SAMPLE_ROWS))
+    sample = list(itertools.islice(read_rows(text, layout.separator, layout.start), _SAMPLE_ROWS))
     first = max(sample, key=lambda row: len(row.numeric), default=None)
     if first is None:
         return layout
@@ -315,7 +349,7 @@ def _cut_at_end_marker(layout: Layout, text: Bytes, names: Sequence[str]) -> Lay
         is_sentence = layout.separator == " " and len(row.cells) != len(first.cells) and not is_label
         return is_sentence or (len(row.cells) == 1 < len(layout.headers) and not is_label)
 
-    rows = _read_rows(text, layout.separator, tail_start)
+    rows = read_rows(text, layout.separator, tail_start)
     marker = next(filter(is_marker, rows), None)
     if marker is None or marker.start <= first.start:
         return layout

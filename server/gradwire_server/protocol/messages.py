@@ -38,6 +38,8 @@ Matrix: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Matrix"})]
 SESSION_ID = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 SessionId: TypeAlias = Annotated[str, Field(pattern=SESSION_ID)]
 JobStatus: TypeAlias = Literal["running", "done", "failed", "cancelled"]
+LATEST_JOB = "latest"
+"""In a path, this stands for the id of the session's latest job."""
 
 
 def new_id() -> str:
@@ -100,6 +102,8 @@ class SessionSummary(ReplySchema):
     steps: int
     dtype: FloatType
     durable: bool
+    created: float | None = None
+    """When it was opened, in seconds since 1970. This tells it from an earlier session of the same id."""
     ttl: float | None = None
     job: str | None = None
     """The id of the running job, if there is one."""
@@ -121,8 +125,14 @@ class SessionInfo(SessionSummary):
 
 class SessionPage(ReplySchema):
     sessions: list[SessionSummary]
+    total: int | None = None
+    """How many sessions all pages have."""
+    offset: int = 0
+    """How many of them come before this page."""
     next: str | None = None
     """Present if there are more sessions. Pass it as `after` to get the next page."""
+    previous: str | None = None
+    """Present if there are earlier sessions. Pass it as `after` to get the page before."""
 
 
 class Assignment(StrictSchema):
@@ -174,6 +184,13 @@ class Accumulated(ReplySchema):
 
 class OptimizerChoice(RootModel[AnyOptimizer]):
     pass
+
+
+class LearningRate(ReplySchema):
+    lr: Real
+    """The rate of the optimizer's next step, as its schedule has it."""
+    groups: list[Real]
+    """The same for each of its groups."""
 
 
 class Changed(ReplySchema):
@@ -386,6 +403,9 @@ class JobSummary(ReplySchema):
     kind: str
     status: JobStatus
     progress: Progress
+    converged: bool | None = None
+    """This and `warnings` repeat the result's, if it has them."""
+    warnings: list[str] | None = None
 
 
 class JobList(ReplySchema):
@@ -443,7 +463,34 @@ class Health(ReplySchema):
 # Fits
 
 
-class DataOptions(TableOptions):
+class TableRequest(TableOptions):
+    data: Any
+    """A table's text, or `{"file": bytes}`, in base64 for JSON, with a workbook or with text in any encoding."""
+    charset: str | None = None
+    """A file's encoding. Default: the one of its byte order mark, or UTF-8, or Windows-1252."""
+
+
+class ColumnInfo(ReplySchema):
+    header: str
+    name: str
+    """How a model names the column."""
+    is_numeric: bool
+    """Whether most of its first cells that have a value are numbers or times."""
+    cells: list[str]
+    """Its first cells, as the file has them."""
+
+
+class TablePreview(ReplySchema):
+    columns: list[ColumnInfo]
+    rows: int
+    sheet: str | None = None
+    """The workbook's sheet that was read."""
+    sheets: list[str] | None = None
+    warnings: list[str]
+    """What was skipped or assumed."""
+
+
+class DataOptions(TableRequest):
     data: Any
     """`{column: values}`, where text is a label and null is missing; or a list of rows; or a table's text; or
     `{"file": bytes}`, in base64 for JSON, with a workbook or with text in any encoding."""
@@ -453,8 +500,6 @@ class DataOptions(TableOptions):
     """What to do with a row that has no value in a column that the model uses."""
     na: Annotated[list[str], Field(max_length=100)] = Field(default_factory=list)
     """Further cells of a file or of text that stand for a missing value, such as "n.d." or "-999"."""
-    charset: str | None = None
-    """A file's encoding. Default: the one of its byte order mark, or UTF-8, or Windows-1252."""
     row_names: Any = None
     """What messages call each row of `{column: values}`. Default: its position from 0."""
 

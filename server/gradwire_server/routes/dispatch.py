@@ -114,7 +114,7 @@ class Dispatcher:
     def _argument(self, name: str, source: Source, call: EndpointCall, query: UrlParams) -> object:
         match source:
             case "session" | "tenant" | "service" | "backend":
-                return self._service_argument(source, call)
+                return self._service_argument(source, call, query)
             case "body":
                 assert call.endpoint.body_type is not None
                 body = call.decode_body()
@@ -140,7 +140,7 @@ class Dispatcher:
             case _:
                 assert_never(source)
 
-    def _service_argument(self, source: ServiceSource, call: EndpointCall) -> object:
+    def _service_argument(self, source: ServiceSource, call: EndpointCall, query: UrlParams) -> object:
         raise NotImplementedError(f"{call.endpoint.name} needs a process that holds sessions")
 
 
@@ -165,10 +165,10 @@ class LocalDispatcher(Dispatcher):
         super().close()
         self.service.close()
 
-    def _service_argument(self, source: ServiceSource, call: EndpointCall) -> object:
+    def _service_argument(self, source: ServiceSource, call: EndpointCall, query: UrlParams) -> object:
         match source:
             case "session":
-                return self.service.tenants[call.tenant][call.path["id"]]
+                return self.service.tenants[call.tenant].find(call.path["id"], keep_alive=query.keep_alive)
             case "tenant":
                 return self.service.tenants[call.tenant]
             case "service":

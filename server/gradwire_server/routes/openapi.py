@@ -9,7 +9,9 @@ from pydantic import BaseModel
 
 from gradwire_engine.version import VERSION
 from gradwire_server.protocol.codecs import JSON, MSGPACK, File
+from gradwire_server.protocol.messages import LATEST_JOB
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
+from gradwire_server.routes.examples import EXAMPLES, SESSION_ID, Example
 from gradwire_server.routes.schemas import Schema, node_schemas, reference, schema_of, tensor_schemas
 from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
 
@@ -52,12 +54,16 @@ def document() -> Schema:
                 success.setdefault("content", {}).update(_file_content(endpoint))
             elif issubclass(reply, BaseModel):
                 success.setdefault("content", {}).update(content(reply))
+        example = EXAMPLES.get(endpoint.name, Example())
         body = content(endpoint.body_type) | _file_content(endpoint) if endpoint.body_type else None
+        if body:
+            body[JSON]["example"] = example.body
         paths[endpoint.path][endpoint.method.lower()] = {
             "operationId": endpoint.name,
             "summary": inspect.getdoc(endpoint.handler),
             "tags": [endpoint.handler.__module__.rpartition(".")[2]],
-            "parameters": _parameters(endpoint),
+            "parameters": _parameters(endpoint, example),
+            **({"x-example-requires": list(example.requires)} if example.requires else {}),
             **({"requestBody": {"required": True, "content": body}} if body else {}),
             **({"security": []} if endpoint.is_public else {}),
             "responses": {str(endpoint.status): success, "default": failure},
@@ -71,11 +77,17 @@ def _file_content(endpoint: Endpoint) -> Schema:
     return {media_type: {"schema": {"type": "string", "format": "binary"}} for media_type in endpoint.files}
 
 
-def _parameters(endpoint: Endpoint) -> list[Schema]:
+def _parameters(endpoint: Endpoint, example: Example) -> list[Schema]:
+    in_example = {"id": SESSION_ID, "job": LATEST_JOB, "name": example.name}
     in_path = re.findall(r"{(\w+)}", endpoint.path)
     in_query = endpoint.query_type.model_json_schema()["properties"]
+    if endpoint.method != "GET" or "session" not in endpoint.sources:
+        del in_query["keep_alive"]
     return [
-        *({"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in in_path),
+        *(
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, "example": in_example[name]}
+            for name in in_path
+        ),
         *({"name": name, "in": "query", "schema": schema} for name, schema in in_query.items()),
         *(_PRECONDITION_HEADERS if "preconditions" in endpoint.sources else ()),
     ]

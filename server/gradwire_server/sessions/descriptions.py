@@ -29,8 +29,10 @@ def summarize_record(record: SessionRecord, durable: bool) -> m.SessionSummary:
     return m.SessionSummary.read(record._asdict() | {"durable": durable, "models": models})
 
 
-def describe_session(session: Session) -> m.SessionInfo:
-    return session.read(lambda model: _session_info(session, model, session.version, _describe_nodes(model.graph)))
+def describe_session(session: Session, skip: int = 0) -> m.SessionInfo:
+    return session.read(
+        lambda model: _session_info(session, model, session.version, _describe_nodes(model.graph, skip))
+    )
 
 
 def describe_change(session: Session, model: Model, version: int) -> m.SessionInfo:

@@ -1,7 +1,5 @@
 """Reads the data for a model that is written as text, leaves out the rows that lack a value, and fits or samples."""
 
-import base64
-import binascii
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
@@ -19,7 +17,7 @@ from gradwire_server.files.headers import find_near_miss
 from gradwire_server.files.labels import encode_column, find_categories, find_code
 from gradwire_server.files.mappings import MappedTable, read_mapping
 from gradwire_server.files.numbers import find_missing, missing_value_error, parse_columns
-from gradwire_server.files.opening import open_table
+from gradwire_server.files.opening import file_content, open_table
 from gradwire_server.protocol.messages import FitRequest, SampleRequest
 
 R = TypeVar("R", bound=ModelReport)
@@ -61,17 +59,8 @@ def _with_data(request: FitRequest, compute: Callable[[ModelGraph, Columns | Non
 def _open(
     data: object, request: FitRequest, names: Sequence[str], required: Collection[str], row_names: object = None
 ) -> MappedTable:
-    if isinstance(data, Mapping) and data.keys() == {"file"} and isinstance(content := data["file"], str | bytes):
-        try:
-            data = content if isinstance(content, bytes) else base64.b64decode("".join(content.split()), validate=True)
-        except (binascii.Error, ValueError):
-            raise GraphError("file is not base64; a table's text can be the value of data itself") from None
-    if isinstance(data, str) and "\n" not in data and "\r" not in data:
-        raise GraphError(
-            f"data as text is a table's content, and not a file's name; got {quote(data)}", code="bad_table"
-        )
-    if isinstance(data, str | bytes):
-        return MappedTable(open_table(data, request.charset, request, names, required), {})
+    if (content := file_content(data)) is not None:
+        return MappedTable(open_table(content, request.charset, request, names, required), {})
     return read_mapping(data, names, row_names)
 
 

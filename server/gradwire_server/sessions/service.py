@@ -126,10 +126,10 @@ class Service:
             gc.collect()  # A graph whose building failed halfway holds its values in reference cycles.
 
     def _sweep_session(self, tenant: Tenant, session: Session, max_idle_seconds: float) -> None:
-        idle_seconds, ttl = time.monotonic() - session.last_used, session.record.ttl
+        now, ttl = time.monotonic(), session.record.ttl
         session.tapes.expire()
-        if ttl and idle_seconds > ttl and not session.record.job:
+        if ttl and now - session.ttl_start > ttl and not session.record.job:
             tenant.remove(session, UNCONDITIONAL)
             logger.info("a session expired", extra={"tenant": tenant.name, "session": session.id})
-        elif (idle_seconds > max_idle_seconds and session.is_loaded) or session.persistence.needs_full_write:
+        elif (now - session.last_used > max_idle_seconds and session.is_loaded) or session.persistence.needs_full_write:
             session.unload()

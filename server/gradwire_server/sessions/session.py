@@ -17,7 +17,7 @@ from gradwire_engine.model.model import Model
 from gradwire_engine.solvers.base import Draws, Solver, SolverState
 from gradwire_engine.solvers.kinds import create_solver
 from gradwire_server.logs import logger
-from gradwire_server.protocol.messages import Changed, JobInfo, JobRequest, NewJob, new_id
+from gradwire_server.protocol.messages import LATEST_JOB, Changed, JobInfo, JobRequest, NewJob, new_id
 from gradwire_server.protocol.problems import ConflictError, Problem, StorageError, UnknownSessionError
 from gradwire_server.sessions.context import TenantContext
 from gradwire_server.sessions.jobs import BackgroundJob
@@ -37,6 +37,8 @@ class Session:
         self.persistence = persistence
         self.tapes = TapeCache(tenant.settings.max_session, tenant.settings.tape_seconds)
         self.last_used = time.monotonic()
+        self.ttl_start = self.last_used
+        """Like `last_used`, but a read that only watches does not restart it."""
         self._tenant = tenant
         self._lock = ReadWriteLock()
         self._load_lock = threading.Lock()
@@ -67,14 +69,21 @@ class Session:
         state = self.persistence.state
         return state.model.nbytes if state else 0
 
+    def mark_used(self, *, keep_alive: bool = True) -> None:
+        self.last_used = time.monotonic()
+        if keep_alive:
+            self.ttl_start = self.last_used
+
     # Reads and changes
 
     def read(self, compute: Callable[[Model], R]) -> R:
+        start = time.monotonic()
         with self._lock.for_reading:
             try:
                 return compute(self._state().model)
             finally:
-                self.last_used = time.monotonic()
+                self.last_used = now = time.monotonic()
+                self.ttl_start = min(now, self.ttl_start + now - start)  # The ttl stands still during a read.
 
     def change(self, preconditions: Preconditions, apply: Callable[[Model, int], R], **record_fields: Any) -> R:
         """Call `apply` with the model and the session's next version, commit the result, and return its reply.
@@ -114,7 +123,7 @@ class Session:
         return state
 
     def _commit_change(self, state: SessionState, preconditions: Preconditions, reply: object, **fields: Any) -> None:
-        self.last_used = time.monotonic()
+        self.mark_used()
         state.unsaved |= state.idempotency.add(preconditions, reply)
         record, steps = self.persistence.record, state.model.optimizer_state.steps
         self.persistence.commit(
@@ -154,6 +163,7 @@ class Session:
         return job if job and job.id == job_id else None
 
     def get_job(self, job_id: str) -> BackgroundJob:
+        job_id = self._resolve_job_id(job_id)
         if job := self.running_job(job_id):
             return job
         with self._lock.for_reading:
@@ -167,17 +177,22 @@ class Session:
             return [self._job.info, *ended] if self._job else ended
 
     def read_draws(self, job_id: str) -> Draws:
-        self.get_job(job_id)
+        job_id = self.get_job(job_id).id
         if self.running_job(job_id):
             raise ConflictError(f"job {quote(job_id)} has no draws to give until it ends", code="job_running")
         return self.read(lambda _: self._state().draws(job_id))
 
     def delete_draws(self, preconditions: Preconditions, job_id: str) -> Changed:
+        job_id = self._resolve_job_id(job_id)
+
         def delete(_: Model, version: int) -> Changed:
             self._state().delete_draws(job_id)
             return Changed(version=version)
 
         return self.change(preconditions, delete)
+
+    def _resolve_job_id(self, job_id: str) -> str:
+        return jobs[0].id if job_id == LATEST_JOB and (jobs := self.list_jobs()) else job_id
 
     def _run_job(self, info: JobInfo, solver: Solver) -> BackgroundJob:
         job = BackgroundJob(info, self._tenant.call_context)
@@ -214,7 +229,7 @@ class Session:
 
     def end_job(self, info: JobInfo, draws: Draws | None) -> JobInfo:
         with self._lock.for_writing:
-            self.last_used = time.monotonic()
+            self.mark_used()
             try:
                 if state := self.persistence.state:
                     state.record_job_end(info, draws)

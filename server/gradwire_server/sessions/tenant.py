@@ -1,10 +1,10 @@
 """A tenant opens, finds and deletes its own sessions. Nothing here can reach another tenant's."""
 
+import bisect
 import functools
-import heapq
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -44,20 +44,32 @@ class Tenant:
         self.publications = PublicationIndex(self._records_with_publications)
 
     def __getitem__(self, session_id: str) -> Session:
+        return self.find(session_id, keep_alive=True)
+
+    def find(self, session_id: str, *, keep_alive: bool) -> Session:
         try:
             session = self._sessions[session_id]
         except KeyError:
             raise UnknownSessionError(f"there is no session {quote(session_id)}") from None
-        session.last_used = time.monotonic()
+        session.mark_used(keep_alive=keep_alive)
         return session
 
     def sessions(self) -> list[Session]:
         return list(self._sessions.values())
 
-    def page(self, after: str, limit: int) -> m.SessionPage:
-        """Return up to `limit` sessions whose ids come after `after`, in order."""
-        found = self._summaries(after, limit + 1)
-        return m.SessionPage(sessions=found[:limit], next=found[limit - 1].id if len(found) > limit else None)
+    def page(self, after: str, limit: int, search: str) -> m.SessionPage:
+        """Return up to `limit` sessions whose ids contain `search` and come after `after`, in order."""
+        ids = sorted(key for key in self._ids() if search.lower() in key.lower())
+        start = bisect.bisect(ids, after)
+        shown = ids[start : start + limit]
+        found = self._summaries(shown)
+        return m.SessionPage(
+            sessions=[found[key] for key in shown if key in found],
+            total=len(ids),
+            offset=start,
+            next=shown[-1] if start + limit < len(ids) else None,
+            previous=None if start == 0 else ids[start - limit - 1] if start > limit else "",
+        )
 
     def open(
         self, preconditions: Preconditions, options: m.SessionOptions, build_model: Callable[[], Model]
@@ -71,7 +83,9 @@ class Tenant:
         ttl = options.ttl or self.context.settings.session_ttl
         owner = self._choose_owner(session_id, model) if options.durable else None
         steps = model.optimizer_state.steps
-        record = SessionRecord(self.name, session_id, 1, steps, model.graph.dtype, ttl, owner=owner)
+        record = SessionRecord(
+            self.name, session_id, 1, steps, model.graph.dtype, ttl, owner=owner, created=time.time()
+        )
         store = self.context.store if options.durable else None
         session = Session(self.context, SessionPersistence(store, record, model))
         reply = describe_session(session)
@@ -110,10 +124,12 @@ class Tenant:
     def _records_with_publications(self) -> list[SessionRecord]:
         return [session.record for session in self.sessions() if session.record.models]
 
-    def _summaries(self, after: str, limit: int) -> list[m.SessionSummary]:
-        sessions = self._sessions.copy()
-        ids = heapq.nsmallest(limit, (key for key in sessions if key > after))
-        return [summarize_record(sessions[key].record, sessions[key].is_durable) for key in ids]
+    def _ids(self) -> set[str]:
+        return set(self._sessions)
+
+    def _summaries(self, ids: Sequence[str]) -> dict[str, m.SessionSummary]:
+        """Leave out any session that has just been deleted."""
+        return {x.id: summarize_record(x.record, x.is_durable) for x in map(self._sessions.get, ids) if x}
 
     def _exists(self, session_id: str) -> bool:
         return session_id in self._sessions

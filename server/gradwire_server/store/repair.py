@@ -11,7 +11,7 @@ import orjson
 from sqlalchemy import URL, Table, create_engine
 
 from gradwire_server.store.arrays import piece_checksum, shared_origin
-from gradwire_server.store.schema import FORMAT, MANIFEST, format_version, metadata, sessions, shares
+from gradwire_server.store.schema import FORMAT, MANIFEST, SessionRecord, format_version, metadata, sessions, shares
 
 _READ_ERRORS = (sqlite3.DatabaseError, ValueError, TypeError, MemoryError)  # a corrupt row can hold anything
 
@@ -61,7 +61,7 @@ def _copy_readable_rows(damaged: sqlite3.Connection, rebuilt: sqlite3.Connection
             if checksum == piece_checksum(MANIFEST, number, label, data):
                 _piece_count, record = orjson.loads(data)
                 if record:
-                    _insert_if_absent(rebuilt, sessions, record)
+                    _insert_if_absent(rebuilt, sessions, SessionRecord(*record))  # An older one has fewer fields.
     # If a share were lost, its array would be deleted along with the last of the other sessions that use it.
     query = "SELECT tenant, session, name, label FROM pieces WHERE number = 0 AND length(data) = 0"
     for *key, label in rebuilt.execute(query).fetchall():

@@ -26,6 +26,7 @@ sessions = Table(
     Column("job", String),
     Column("models", String),
     Column("owner", String),
+    Column("created", Double),
 )
 
 # One row for each process that writes to PostgreSQL. `postgres.py` explains the epoch.
@@ -79,3 +80,5 @@ class SessionRecord(NamedTuple):
     """The models that the session has published, as JSON."""
     owner: str | None = None
     """On a cluster, the only host that may change the session."""
+    created: float | None = None
+    """When the session was opened, in seconds since 1970. Format 1 did not record it."""

@@ -13,7 +13,8 @@ _IMPORT_ERROR = b"ImportError: "  # starts the script's output if Graphviz canno
 
 def render_svg(dot: str) -> str:
     if dot.count("\n") > _MAX_LINES:
-        raise LimitError(f"the graph is too large to draw; the limit is {_MAX_LINES:,} nodes and edges")
+        limit = f"the limit is {_MAX_LINES:,} nodes and edges"
+        raise LimitError(f"the graph is too large to draw; {limit}, so draw the part around one node")
     output = run_module(__name__, dot.encode())
     if output is None:
         raise LimitError("Graphviz could not draw the graph; the log has more")

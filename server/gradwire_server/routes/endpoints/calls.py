@@ -5,6 +5,7 @@ from gradwire_engine.fitting.schemas import FitReport, PosteriorReport
 from gradwire_engine.model import queries, steps
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend, Model
+from gradwire_server.files.preview import preview
 from gradwire_server.protocol import messages as m
 from gradwire_server.routes.table import SESSION, endpoint
 from gradwire_server.sessions import reads
@@ -32,6 +33,12 @@ def sample(backend: Backend, body: m.SampleRequest) -> PosteriorReport:
     from gradwire_server.sessions import fits
 
     return fits.sample(body, backend)
+
+
+@endpoint("POST", "/v1/preview")
+def preview_table(body: m.TableRequest) -> m.TablePreview:
+    """List the columns of a CSV file or a workbook, with the names that a model gives them. Nothing is kept."""
+    return preview(body)
 
 
 @endpoint("POST", f"{SESSION}/forward", try_nonblocking=True)

@@ -36,7 +36,7 @@ async def start_job(
 @endpoint("GET", f"{SESSION}/jobs")
 def list_jobs(session: Session) -> m.JobList:
     """List the running job and the ended jobs that are still kept."""
-    return m.JobList(jobs=[m.JobSummary.read(dict(info)) for info in session.list_jobs()])
+    return m.JobList(jobs=[m.JobSummary.read(dict(info.result or {}) | dict(info)) for info in session.list_jobs()])
 
 
 @endpoint("GET", JOB)

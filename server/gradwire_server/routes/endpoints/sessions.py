@@ -57,13 +57,13 @@ def read_checkpoint(session: Session) -> File:
 @endpoint("GET", "/v1/sessions")
 def list_sessions(tenant: Tenant, query: PageParams) -> m.SessionPage:
     """List the sessions, in the order of their ids."""
-    return tenant.page(query.after, query.limit)
+    return tenant.page(query.after, query.limit, query.search)
 
 
 @endpoint("GET", SESSION, has_etag=True)
-def describe_session(session: Session) -> m.SessionInfo:
+def describe_session(session: Session, query: SkipParams) -> m.SessionInfo:
     """Describe a session, with each node's shape and type."""
-    return descriptions.describe_session(session)
+    return descriptions.describe_session(session, query.skip)
 
 
 @endpoint("DELETE", SESSION, 204)
@@ -146,6 +146,8 @@ def export_graph(session: Session, query: ExportParams) -> m.SeededGraph | Text 
 
     As ONNX, it has the session's present values.
     """
+    if query.around is not None and query.format not in ("dot", "svg"):
+        raise GraphError("around is for format=dot or svg")
     if query.format == "onnx":
         from gradwire_server.sessions.onnx import encode_onnx
 
@@ -155,9 +157,9 @@ def export_graph(session: Session, query: ExportParams) -> m.SeededGraph | Text 
     graph, seed = session.read(lambda model: (model.graph, model.seed))
     match query.format:
         case "dot":
-            return Text(to_dot(graph), "text/vnd.graphviz")
+            return Text(to_dot(graph, query.around), "text/vnd.graphviz")
         case "svg":
-            return Text(render_svg(to_dot(graph)), SVG)
+            return Text(render_svg(to_dot(graph, query.around)), SVG)
         case "text":
             return Text(to_text(graph), "text/plain")
     return m.SeededGraph(nodes=graph.nodes(), dtype=graph.dtype, seed=seed)

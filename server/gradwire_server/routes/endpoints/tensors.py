@@ -4,11 +4,18 @@ import re
 from collections.abc import Callable, Mapping
 
 from gradwire_engine.core.errors import GraphError, quote
-from gradwire_engine.model import edits
+from gradwire_engine.model import edits, steps
 from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.codecs import CSV, NPZ, SAFETENSORS, TSV, XLS, XLSX, File
-from gradwire_server.protocol.params import RowParams, TensorParams, UploadParams, UrlParams, split_list
+from gradwire_server.protocol.params import (
+    OptimizerParams,
+    RowParams,
+    TensorParams,
+    UploadParams,
+    UrlParams,
+    split_list,
+)
 from gradwire_server.routes.table import SESSION, endpoint
 from gradwire_server.sessions import descriptions
 from gradwire_server.sessions.preconditions import Preconditions
@@ -131,6 +138,13 @@ def set_named_optimizer(
 def delete_named_optimizer(session: Session, name: str, preconditions: Preconditions) -> m.Changed:
     """Delete a further optimizer, with its state."""
     return _change(session, preconditions, lambda model: model.optimizer_state.delete_optimizer(name))
+
+
+@endpoint("GET", f"{SESSION}/learning_rate")
+def read_learning_rate(session: Session, query: OptimizerParams) -> m.LearningRate:
+    """Read the learning rate that an optimizer's schedule has reached."""
+    lr, *groups = session.read(lambda model: steps.next_rates(model, query.optimizer))
+    return m.LearningRate(lr=lr, groups=groups)
 
 
 def _change(session: Session, preconditions: Preconditions, modify: Callable[[Model], None]) -> m.Changed:

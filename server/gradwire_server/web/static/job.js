@@ -1,105 +1,155 @@
-// The card that shows a session's latest job, with its loss curve.
+// The card that shows a session's jobs: the progress and the curves of one, and its result.
 
 import { call } from "./api.js";
-import { card, div, element, errorMessage, formatCount, formatNumber, hint, span } from "./dom.js";
-import { plot, plotArea } from "./plots.js";
+import { button, card, div, element, errorMessage, hint, render, span, warning } from "./dom.js";
+import { countOf, digitsOf, formatCount, formatNumber } from "./format.js";
+import { clearPlots, lineColour, plot, plotArea } from "./plots.js";
+import { resultElements, verdict, verdictBadge } from "./results.js";
 
-const MAX_LINEAR_RATIO = 20; // losses that span more than this factor get a logarithmic axis
+const MAX_LINEAR_RATIO = 20; // values that span more than this factor get a logarithmic axis
+const MAX_TICKS = 6;
+const STEP_NOUNS = { train: "step", sample: "draw" }; // These kinds know their total. A search has only a limit.
 
-function lossLine(name, points) {
-  return { name, x: points.map((point) => point.step), y: points.map((point) => point.loss) };
+function valueAxis(title, lines) {
+  const values = lines.flatMap(({ y }) => y).filter(Number.isFinite);
+  const lowest = Math.min(...values.filter((value) => value !== 0)); // A loss may end at exactly 0.
+  const highest = Math.max(...values);
+  if (!(lowest > 0 && highest > MAX_LINEAR_RATIO * lowest)) return { title, type: "linear" };
+  const decades = Math.log10(highest) - Math.log10(lowest);
+  return { title, type: "log", dtick: [1, 2, 5, 10, 20, 50, 100, 200].find((n) => decades <= n * MAX_TICKS) };
 }
 
-function lossAxis(lines) {
-  const losses = lines.flatMap(({ y }) => y).filter(Number.isFinite);
-  const lowest = Math.min(...losses);
-  const isWide = lowest > 0 && Math.max(...losses) > MAX_LINEAR_RATIO * lowest;
-  return { type: isWide ? "log" : "linear", dtick: isWide ? 1 : undefined };
+/** Return the lines of the loss, or of the metric `name`. */
+function curveLines(name, { history, validation }, best) {
+  const line = (title, points) => ({
+    name: title,
+    x: points.map((point) => point.step),
+    y: points.map((point) => (name ? point.metrics?.[name] : point.loss)),
+    mode: points.length > 1 ? "lines" : "markers",
+  });
+  const marker = { size: 11, symbol: "diamond", color: lineColour(2) };
+  const lines = [
+    line("training", history),
+    line("validation", validation),
+    { ...line("best", best ? [best] : []), marker },
+  ];
+  return lines.filter(({ x }) => x.length);
 }
 
-function headline({ kind, status, progress: { steps, total, loss } }) {
-  const done =
-    kind === "train" ? `step ${formatCount(steps)} of ${formatCount(total)}` : `${formatCount(steps)} iterations`;
-  const parts = [span(`badge ${status}`, status), span("", `${kind}, ${done}`)];
-  if (loss != null) parts.push(span("loss", `loss ${formatNumber(loss)}`));
-  return parts;
+function describeProgress({ kind, progress: { steps, total } }) {
+  const noun = STEP_NOUNS[kind];
+  return `${kind}, ${noun ? `${noun} ${formatCount(steps)} of ${formatCount(total)}` : countOf(steps, "iteration")}`;
 }
 
-function jobNotes({ error, result, waiting }) {
-  const notes = [];
-  if (error) notes.push(errorMessage(error.detail));
-  else if (result?.reason) notes.push(hint(result.reason));
-  if (waiting) notes.push(hint(`Waiting ${waiting}`));
-  return notes;
+function describePoint({ loss, metrics }) {
+  const figures = Object.entries({ loss, ...metrics }).map(([name, value]) => `${name} ${formatNumber(value)}`);
+  return figures.join(", ");
 }
 
-function unpackFloat64({ data }) {
-  return new Float64Array(Uint8Array.from(atob(data), (byte) => byte.charCodeAt(0)).buffer);
+function trainingNotes({ progress: { validation }, result }) {
+  const { best, stopped_early, steps } = result ?? {};
+  return [
+    stopped_early &&
+      hint(`Stopped early at step ${formatCount(steps)}, since the validation score no longer improved.`),
+    best && hint(`Best at step ${formatCount(best.step)}: validation ${describePoint(best)}.`),
+    validation && hint(`At step ${formatCount(validation.step)}: validation ${describePoint(validation)}.`),
+  ];
 }
 
-export function jobCard(sessionPath, signal) {
-  const heading = div("facts");
-  const cancelButton = element("button", { className: "danger", hidden: true }, "Cancel");
-  const progressBar = element("progress", { hidden: true });
-  const notes = div("", hint("This session has run no job."));
-  const area = Object.assign(plotArea(), { hidden: true });
-  let lastRefresh = null; // the job's id, the session's version, and whether the job was running
-  let latestJob = null;
-  let observedLosses = []; // the server keeps a history only for training, so other jobs are sampled here
+export function jobCard(session, refreshNow) {
+  const menu = element("select", { ariaLabel: "Job", hidden: true, onchange: choose });
+  const cancelButton = Object.assign(button("danger", cancel, "Cancel"), { hidden: true });
+  const progressBar = element("progress", { hidden: true, ariaLabel: "Progress" });
+  const [heading, notes, outcome, curves] = [div("facts"), div("view"), div("view"), div("view")];
+  const cancelStatus = errorMessage();
+  let jobs = [];
+  let listed = null; // the state of the session for which `jobs` was read
+  let chosenId = null; // null follows the latest job
+  let shown = null;
+  let observed = []; // the server keeps a history only for training, so a search's losses are sampled here
 
-  /** Bring the card up to date with the session's description, fetching the job only if it may have changed. */
-  async function refresh(info) {
-    if (lastRefresh?.version === info.version && !info.job && !lastRefresh.wasRunning) return;
-    const id = info.job ?? (await call(`${sessionPath}/jobs`, { signal })).jobs[0]?.id;
-    if (id && (info.job || id !== lastRefresh?.id || lastRefresh.wasRunning)) {
-      await show(await call(`${sessionPath}/jobs/${id}?tensors=packed`, { signal }));
+  function choose() {
+    chosenId = menu.selectedIndex ? menu.value : null;
+    refreshNow();
+  }
+
+  async function cancel() {
+    cancelButton.ariaDisabled = true;
+    cancelStatus.textContent = "";
+    try {
+      await call(`${session.path}/jobs/${shown.id}`, { method: "DELETE" });
+      refreshNow();
+    } catch (error) {
+      cancelStatus.textContent = `The job was not cancelled: ${error.message}`;
     }
-    lastRefresh = { id, version: info.version, wasRunning: Boolean(info.job) };
+    cancelButton.ariaDisabled = false;
+  }
+
+  function listJobs(selectedId) {
+    const option = (job, k) => {
+      const title = `${k ? "Earlier" : "Latest"}: ${describeProgress(job)} (${verdict(job)[1]})`;
+      return element("option", { value: job.id, key: job.id }, job.status === "running" ? "Latest: running" : title);
+    };
+    render(menu, jobs.map(option));
+    menu.hidden = jobs.length < 2;
+    if (menu.value !== selectedId) menu.value = selectedId;
+  }
+
+  async function readCurves({ id, kind, result, progress: { steps, loss } }) {
+    if (kind === "train") return result ?? session.read(`/jobs/${id}/history`);
+    if (loss != null && steps !== observed.at(-1)?.step) observed.push({ step: steps, loss });
+    return { history: observed.length > 1 ? observed : [], validation: [] };
+  }
+
+  async function drawCurves(job) {
+    const points = await readCurves(job);
+    const names = points.history.length ? ["", ...Object.keys(points.history[0].metrics ?? {})] : [];
+    for (const [k, name] of names.entries()) {
+      const area = curves.children[k] ?? curves.appendChild(plotArea(k ? "small" : ""));
+      const lines = curveLines(name, points, job.result?.best);
+      const x = { title: STEP_NOUNS[job.kind] ?? "iteration" };
+      await plot(area, lines, { x, y: valueAxis(name || "loss", lines), revision: job.id });
+    }
   }
 
   async function show(job) {
-    latestJob = job;
-    if (job.id !== lastRefresh?.id) {
-      observedLosses = [];
-      cancelButton.disabled = false;
+    const { status, progress, result } = job;
+    if (job.id !== shown?.id) {
+      observed = [];
+      cancelStatus.textContent = "";
+      clearPlots(curves);
+      curves.replaceChildren();
     }
-    const lines = await loadLines(job);
-    cancelButton.hidden = job.status !== "running";
-    progressBar.hidden = job.status !== "running" || job.kind !== "train";
-    progressBar.max = job.progress.total;
-    progressBar.value = job.progress.steps;
-    heading.replaceChildren(...headline(job));
-    notes.replaceChildren(...jobNotes(job));
-    area.hidden = !lines.length;
-    if (lines.length) await plot(area, lines, { x: { title: { text: "step" } }, y: lossAxis(lines), revision: job.id });
+    shown = { ...job, status: "running" }; // If drawing fails, the next refresh reads the job again.
+    cancelButton.hidden = status !== "running";
+    progressBar.hidden = status !== "running" || !STEP_NOUNS[job.kind];
+    Object.assign(progressBar, { max: progress.total, value: progress.steps });
+    const loss = progress.loss != null && span("figure", `loss ${formatNumber(progress.loss)}`);
+    render(heading, verdictBadge({ ...result, status }), span("", describeProgress(job)), loss);
+    const hasTable = result?.parameters || result?.summary;
+    outcome.replaceChildren(...(hasTable ? resultElements(result, digitsOf(session.info.dtype)) : []));
+    await drawCurves(job);
+    shown = job;
   }
 
-  async function loadLines({ id, kind, progress: { steps, loss } }) {
-    if (kind !== "train") {
-      if (steps !== observedLosses.at(-1)?.step) observedLosses.push({ step: steps, loss });
-      return observedLosses.length > 1 ? [lossLine("loss", observedLosses)] : [];
-    }
-    const { history, validation } = await call(`${sessionPath}/jobs/${id}/history`, { signal });
-    return [lossLine("loss", history), lossLine("validation", validation)].filter(({ x }) => x.length);
+  async function refresh() {
+    const { version, job: runningId } = session.info;
+    const state = runningId ?? version;
+    if (state !== listed || (!runningId && jobs[0]?.status === "running")) ({ jobs } = await session.read("/jobs"));
+    listed = state;
+    const id = jobs.some((job) => job.id === chosenId) ? chosenId : jobs[0]?.id;
+    if (!id) return render(notes, hint("This session has run no job."));
+    listJobs(id);
+    if (id !== shown?.id || shown.status === "running") await show(await session.read(`/jobs/${id}`));
+    const isOutdated = shown.result?.parameters && version > shown.version;
+    render(
+      notes,
+      shown.error && errorMessage(shown.error.detail),
+      shown.waiting && warning(`Waiting ${shown.waiting}`),
+      isOutdated && hint("The session has changed since this job, so its parameters may differ from this result."),
+      trainingNotes(shown),
+    );
   }
-
-  /**
-   * Return a parameter's standard errors, or null unless its value in `version` is the latest job's result.
-   * The list is empty after `minimize`, which computes none.
-   */
-  function standardErrors(name, version) {
-    const result = latestJob?.version === version && latestJob.result;
-    if (!result?.parameters || !Object.hasOwn(result.parameters, name)) return null;
-    return result.standard_errors ? unpackFloat64(result.standard_errors[name]) : [];
-  }
-
-  cancelButton.onclick = async () => {
-    cancelButton.disabled = true;
-    try {
-      await call(`${sessionPath}/jobs/${latestJob.id}`, { method: "DELETE" });
-    } catch {
-      cancelButton.disabled = false;
-    }
-  };
-  return { refresh, standardErrors, card: card("Job", div("title", heading, cancelButton), progressBar, notes, area) };
+  const title = div("title", heading, cancelButton);
+  return { refresh, element: card("Job", menu, title, cancelStatus, progressBar, notes, outcome, curves) };
 }

@@ -1,110 +1,122 @@
-// The view of one session: its graph, its job and its parameters.
+// The view of one session. It polls the session's description, and each card follows that at its own pace.
 
 import { call, poll } from "./api.js";
-import {
-  card,
-  div,
-  element,
-  errorMessage,
-  formatCount,
-  formatEstimate,
-  formatNumber,
-  hint,
-  span,
-  table,
-} from "./dom.js";
+import { div, element, errorMessage, link, render, setTitle, span, warning } from "./dom.js";
+import { countOf, formatCount, formatNumber } from "./format.js";
+import { graphCard } from "./graph.js";
 import { jobCard } from "./job.js";
+import { parametersCard } from "./parameters.js";
+import { clearPlots } from "./plots.js";
 
-const MAX_PARAMETERS = 100;
-const MAX_LISTED_VALUES = 4; // a larger parameter is shown as a histogram
 const POLL_SECONDS = 0.5;
-const SECONDS_BETWEEN_SUMMARIES = 2;
+const SECONDS_BETWEEN_DETAILS = 2;
+const SKIP_ALL_NODES = 2 ** 31;
 
-async function drawGraph(area, path, signal) {
-  try {
-    const source = await call(`${path}/graph?format=svg`, { signal });
-    const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
-    svg.style.minWidth = `${0.7 * svg.viewBox.baseVal.width}px`; // scroll rather than shrink it past reading
-    area.replaceChildren(svg);
-  } catch (error) {
-    area.replaceChildren(errorMessage(error.message));
-  }
+async function optimizerBadges({ optimizer, optimizers }, read) {
+  const describe = async ([name, { kind, lr, schedule, groups }]) => {
+    const rate = schedule ? (await read("/learning_rate", name && { optimizer: name })).lr : lr;
+    const details = [
+      kind,
+      `lr ${formatNumber(rate)}`,
+      schedule && "scheduled",
+      groups && countOf(groups.length, "group"),
+    ];
+    return `${name && `${name}: `}${details.filter(Boolean).join(", ")}`;
+  };
+  return Promise.all(Object.entries({ ...(optimizer && { "": optimizer }), ...optimizers }).map(describe));
 }
 
-function histogram({ histogram: counts, min, max }) {
-  const highest = Math.max(...counts);
-  const bars = counts.map((n) => element("i", { style: `height: ${n && Math.max(6, (100 * n) / highest)}%` }));
-  return element("span", { className: "bars", title: `${formatNumber(min)} to ${formatNumber(max)}` }, bars);
-}
-
-function parameterRow(name, summary, errors) {
-  const format = (value, k) => (errors ? formatEstimate(value, errors[k]) : formatNumber(value));
-  const size = summary.shape.reduce((a, b) => a * b, 1);
+async function sessionBadges(info, read) {
   return [
-    [
-      span("name", name),
-      summary.non_finite > 0 && span("badge failed", `${formatCount(summary.non_finite)} not finite`),
-    ],
-    span("shape", `[${summary.shape.join(", ")}]`),
-    size <= MAX_LISTED_VALUES ? summary.first.map(format).join(", ") : histogram(summary),
-    ...["mean", "std"].map((field) => (summary.shape.length ? formatNumber(summary[field]) : "")),
-  ];
-}
-
-async function listParameters(area, path, { nodes, version }, job, signal) {
-  const names = Object.keys(nodes).filter((name) => nodes[name].op === "parameter");
-  if (!names.length) return area.replaceChildren(hint("This graph has no parameters."));
-  const isTruncated = names.length > MAX_PARAMETERS;
-  const query = isTruncated ? `?names=${encodeURIComponent(names.slice(0, MAX_PARAMETERS))}` : "";
-  const { summaries } = await call(`${path}/summaries${query}`, { signal });
-  const headers = ["Name", "Shape", "Values", "Mean", "Std"];
-  const rows = Object.entries(summaries).map(([name, summary]) =>
-    parameterRow(name, summary, job.standardErrors(name, version)),
-  );
-  area.replaceChildren(table(headers, rows, ["Mean", "Std"]));
-  if (isTruncated) area.append(hint(`and ${formatCount(names.length - MAX_PARAMETERS)} more`));
-}
-
-function sessionBadges({ dtype, steps, version, optimizer, durable, models }) {
-  return [
-    dtype,
-    `${formatCount(steps)} steps`,
-    `version ${formatCount(version)}`,
-    optimizer && `${optimizer.kind}, lr ${formatNumber(optimizer.lr)}`,
-    !durable && "in memory",
-    models && `UM-Bridge: ${models.join(", ")}`,
+    info.dtype,
+    countOf(info.steps, "step"),
+    `version ${formatCount(info.version)}`,
+    ...(await optimizerBadges(info, read)),
+    !info.durable && "in memory",
+    info.ttl && `deleted when unused for ${formatCount(info.ttl)} s`,
+    info.models && `UM-Bridge: ${info.models.join(", ")}`,
   ]
     .filter(Boolean)
     .map((fact) => span("badge", fact));
 }
 
-export function showSession(view, { id, signal }) {
-  const path = `sessions/${encodeURIComponent(id)}`;
-  const status = errorMessage();
-  const badges = div("facts");
-  const graph = div("graph");
-  const parameters = div("");
-  const job = jobCard(path, signal);
-  const side = div("view", job.card, card("Parameters", parameters));
-  const cards = element("div", { className: "split", hidden: true }, card("Graph", graph), side);
-  view.append(div("title", element("h1", { className: "name" }, id), badges), status, cards);
-
-  let drawnNodes = null;
-  let listedVersion = null;
-  let listedAt = -Infinity;
-  const refresh = async () => {
-    const info = await call(path, { signal });
-    cards.hidden = false;
-    badges.replaceChildren(...sessionBadges(info));
-    const nodes = JSON.stringify(info.nodes);
-    if (nodes !== drawnNodes) drawGraph(graph, path, signal); // not awaited, since a layout can be slow
-    drawnNodes = nodes;
-    await job.refresh(info);
-    if (info.version !== listedVersion && performance.now() > listedAt + 1000 * SECONDS_BETWEEN_SUMMARIES) {
-      await listParameters(parameters, path, info, job, signal);
-      listedVersion = info.version;
-      listedAt = performance.now();
-    }
+/**
+ * Fill `area` with the cards of one session, until `signal` aborts. Each card gets `session`, which has the latest
+ * `info`, the `nodes`, and a `revision` that changes whenever the graph may have.
+ */
+function showCards(area, session, query, signal) {
+  const follow = (card, seconds) => {
+    const status = errorMessage();
+    card.element.append(status);
+    return poll(card.refresh, seconds, status, signal);
   };
+  const job = jobCard(session, () => wake.job());
+  const graph = graphCard(session, query, () => wake.graph());
+  const parameters = parametersCard(session, () => wake.parameters());
+  const wake = {
+    job: follow(job, POLL_SECONDS),
+    graph: follow(graph, SECONDS_BETWEEN_DETAILS),
+    parameters: follow(parameters, SECONDS_BETWEEN_DETAILS),
+  };
+  area.append(div("view", job.element, parameters.element), graph.element);
+}
+
+export function showSession(view, { id, query, signal }) {
+  const path = `sessions/${encodeURIComponent(id)}`;
+  const read = (route, options) => call(path + route, { query: { keep_alive: false, ...options }, signal });
+  const status = errorMessage();
+  const [badges, notices, cards] = [div("facts"), div("view"), div("split")];
+  setTitle(id);
+  view.append(div("title", element("h1", { className: "name" }, id), badges), status, notices, cards);
+
+  let session = null;
+  let controller = null; // stops the cards
+  let notice = null;
+  let nodesReadAt = 0;
+
+  function close(reason) {
+    controller.abort();
+    clearPlots(cards);
+    cards.replaceChildren();
+    session = null;
+    notice = reason;
+  }
+
+  async function refresh() {
+    let info;
+    try {
+      info = await read("", { skip: SKIP_ALL_NODES });
+    } catch (error) {
+      if (error.code !== "unknown_session") throw error;
+      if (session) close("This session has been deleted, or belongs to another key.");
+      render(badges);
+      return render(
+        notices,
+        warning(notice ?? `There is no session “${id}”.`, " ", link("#/sessions", "All sessions")),
+      );
+    }
+    const replaced = `At ${new Date().toLocaleTimeString()} another session took this id. This is the new one.`;
+    if (session && info.created !== session.info.created) close(replaced);
+    else if (!session && notice) notice = replaced;
+
+    const revision = info.job ?? info.version; // A job cannot change the graph.
+    const isDue = performance.now() > nodesReadAt + 1000 * SECONDS_BETWEEN_DETAILS;
+    if (!session || (revision !== session.revision && isDue)) {
+      const { nodes } = await read("");
+      nodesReadAt = performance.now();
+      if (session) Object.assign(session, { nodes, revision });
+      else {
+        session = { path, read, info, nodes, revision };
+        controller = new AbortController();
+        showCards(cards, session, query, AbortSignal.any([signal, controller.signal]));
+      }
+    }
+    session.info = info;
+    render(
+      notices,
+      [notice, ...(info.warnings ?? [])].filter(Boolean).map((text) => warning(text)),
+    );
+    render(badges, await sessionBadges(info, read));
+  }
   poll(refresh, POLL_SECONDS, status, signal);
 }

@@ -1,13 +1,14 @@
-"""Format 2 lets sessions share arrays. Those of format 1 stay as they are, each with its own."""
+"""Format 2 lets sessions share arrays, and records when each was opened. Those of format 1 stay as they are."""
 
 from alembic import op
-from sqlalchemy import Column, String
+from sqlalchemy import Column, Double, String
 
 revision = "2"
 down_revision = "1"
 
 
 def upgrade() -> None:
+    op.add_column("sessions", Column("created", Double))
     op.create_table(
         "shares",
         Column("tenant", String, primary_key=True),

@@ -1,0 +1,228 @@
+// The Fit page: its form, which takes a table and a model, and sends them to be fitted or sampled.
+
+import { call } from "./api.js";
+import * as dom from "./dom.js";
+import { countOf } from "./format.js";
+import { readOptions } from "./fit_options.js";
+import { showReport } from "./fit_report.js";
+import { clearPlots } from "./plots.js";
+
+const { button, card, div, element, errorMessage, field, hint, select, span, warning } = dom;
+const MAX_FILE_BYTES = 100 << 20; // A larger file would stall the page while it is encoded.
+const SAVED_FORM = "gradwire.fit";
+const EXAMPLE = {
+  name: "Example: a made-up decay",
+  text: `time,sample,signal
+0,treated,9.92\n1,treated,6.41\n2,treated,4.33\n3,treated,2.61\n4,treated,1.93\n6,treated,0.71\n8,treated,0.42
+0,control,10.14\n1,control,8.07\n2,control,6.85\n3,control,5.38\n4,control,4.62\n6,control,2.89\n8,control,2.11
+`,
+};
+const EXAMPLE_MODEL = "signal ~ a * exp(-k[sample] * time)\nratio = k['treated'] / k['control']";
+
+let source = EXAMPLE; // `{name, text}` or `{name, file}`, which outlasts a visit to another view
+
+function encodeFile(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result.split(",")[1] ?? "");
+    reader.onerror = () => reject(new Error(`${file.name} could not be read.`));
+    reader.readAsDataURL(new Blob([file]));
+  });
+}
+
+const dataOf = ({ text, file }) => text ?? { file };
+
+function previewElements({ columns, rows, warnings }, insert) {
+  const headers = columns.map(({ name }) => button("link name", () => insert(name), name));
+  const cells = columns[0].cells.map((_, row) => columns.map((column) => column.cells[row]));
+  return [
+    hint(span("name", source.name), ` has ${countOf(rows, "row")}. Choose a column to put it into the model.`),
+    ...warnings.map((text) => warning(text)),
+    dom.table(headers, cells, (column) => columns[column].is_numeric),
+  ];
+}
+
+function optionFields() {
+  const text = (name, placeholder) => element("input", { name, placeholder, spellcheck: false, autocapitalize: "off" });
+  const menu = (name, options) => select({ name }, Object.entries(options));
+  return [
+    field("Starting values", text("start", "a = 10, k = 0.5")),
+    field("Fixed values", text("fixed", "c = 0")),
+    field("Bounds", text("bounds", "k > 0, 0 < f < 1")),
+    field("Standard deviation of the response", text("sigma", "a column, a formula or a number")),
+    field("Intervals of a fit", menu("intervals", { "": "Wald", profile: "profile likelihood" })),
+    field(
+      "Header",
+      menu("header", { "": "as the file shows", true: "the table has one", false: "the table has none" }),
+    ),
+    field("Decimal mark", menu("decimal", { "": "as the file shows", ".": "point", ",": "comma" })),
+    field("Further options, as JSON", text("further", '{"level": 0.9, "na": ["n.d."]}')),
+  ];
+}
+
+export function showFit(view, { signal }) {
+  const picker = element("input", { type: "file", hidden: true, onchange: () => openFile(picker.files[0]) });
+  const chooseButton = button("", () => picker.click(), "Choose a file");
+  const sheet = element("select", { name: "sheet", onchange: loadPreview });
+  const sheetField = Object.assign(field("Sheet", sheet), { hidden: true });
+  const model = element("textarea", {
+    name: "formula",
+    rows: 4,
+    spellcheck: false,
+    ariaLabel: "Model",
+    required: true,
+  });
+  const options = element("details", {}, element("summary", {}, "Options"), div("columns", optionFields()));
+  const [preview, report] = [div("view"), div("view")];
+  const [status, progress] = [errorMessage(), element("span", { className: "hint", role: "status" })];
+  const stale = Object.assign(warning("The data or the model has changed since this result."), { hidden: true });
+  const stopButton = Object.assign(
+    button("danger", () => running.abort(), "Stop"),
+    { hidden: true },
+  );
+  const submit = (value, className, title) => element("button", { value, className }, title);
+  const form = element(
+    "form",
+    {
+      className: "split",
+      oninput: onChange,
+      onsubmit: (event) => (event.preventDefault(), run(event.submitter?.value)),
+    },
+    card(
+      "Data",
+      div(
+        "drop",
+        hint("Drop a CSV file or a workbook here."),
+        picker,
+        chooseButton,
+        button("quiet", useExample, "Example"),
+      ),
+      sheetField,
+      preview,
+    ),
+    card(
+      "Model",
+      model,
+      hint(
+        "Write a column, ~, and a formula or a distribution, as in ",
+        span("name", "y ~ a * x + b"),
+        " or ",
+        span("name", "count ~ poisson(exp(a + b * x))"),
+        ". Any name that is no column is a parameter, and needs no starting value.",
+      ),
+      options,
+      div("facts", submit("fit", "", "Fit"), submit("sample", "quiet", "Sample the posterior"), stopButton, progress),
+      status,
+    ),
+  );
+  let running = null; // aborts the fit that is under way
+  let previewing = null;
+  let shownRequest = null;
+
+  const formValues = () => Object.fromEntries(new FormData(form));
+
+  function onChange() {
+    sessionStorage.setItem(SAVED_FORM, JSON.stringify({ ...formValues(), sheet: undefined, source: source.name }));
+    stale.hidden =
+      !shownRequest || (shownRequest.source === source && shownRequest.values === JSON.stringify(formValues()));
+    report.classList.toggle("stale", !stale.hidden);
+  }
+
+  function insert(name) {
+    model.setRangeText(name, model.selectionStart, model.selectionEnd, "end");
+    model.focus();
+    onChange();
+  }
+
+  async function loadPreview() {
+    previewing?.abort();
+    const own = AbortSignal.any([signal, (previewing = new AbortController()).signal]);
+    preview.replaceChildren(hint("Reading…"));
+    try {
+      const { sheet: name, header, charset } = readOptions(formValues());
+      const table = await call("preview", {
+        body: { data: dataOf(source), sheet: name, header, charset },
+        signal: own,
+      });
+      sheet.replaceChildren(...(table.sheets ?? []).map((name) => new Option(name, name, false, name === table.sheet)));
+      sheetField.hidden = sheet.length < 2;
+      preview.replaceChildren(...previewElements(table, insert));
+      const [x, y] = table.columns.filter((column) => column.is_numeric).map((column) => column.name);
+      model.placeholder = `${y ?? "y"} ~ a + b * ${x ?? "x"}`;
+    } catch (error) {
+      if (own.aborted) return;
+      preview.replaceChildren(
+        errorMessage(`${source.name}: ${error.message}`),
+        div("", button("quiet", loadPreview, "Try again")),
+      );
+    }
+    onChange();
+  }
+
+  function useSource(chosen) {
+    running?.abort();
+    if (source === EXAMPLE && model.value === EXAMPLE_MODEL) model.value = "";
+    source = chosen;
+    sheet.replaceChildren();
+    sheetField.hidden = true;
+    picker.value = status.textContent = "";
+  }
+
+  function useExample() {
+    useSource(EXAMPLE);
+    form.reset();
+    model.value = EXAMPLE_MODEL;
+    loadPreview();
+  }
+
+  async function openFile(file) {
+    if (!file) return;
+    try {
+      if (file.size > MAX_FILE_BYTES) throw new Error(`${file.name} is over 100 MB; send it from Python or a shell.`);
+      useSource({ name: file.name, file: await encodeFile(file) });
+      await loadPreview();
+    } catch (error) {
+      status.textContent = error.message;
+    }
+  }
+
+  async function run(route = "fit") {
+    running?.abort();
+    const controller = (running = new AbortController());
+    const [values, data] = [formValues(), source];
+    status.textContent = "";
+    progress.textContent = route === "fit" ? "Fitting…" : "Sampling…";
+    stopButton.hidden = false;
+    try {
+      const fields = { formula: values.formula, ...readOptions(values, route) };
+      const body = { ...fields, data: dataOf(data), plot: true, ...(route === "sample" && { return_draws: true }) };
+      const result = await call(route, { body, signal: AbortSignal.any([signal, controller.signal]) });
+      shownRequest = { source: data, values: JSON.stringify(values) };
+      onChange();
+      clearPlots(report);
+      await showReport(report, result, { route, fields, source: data });
+      report.scrollIntoView({ block: "nearest", behavior: "smooth" });
+    } catch (error) {
+      if (!controller.signal.aborted) status.textContent = error.message;
+    }
+    if (running === controller) [progress.textContent, stopButton.hidden] = ["", true];
+  }
+
+  // A file that is dropped anywhere else would make the browser leave the page.
+  const onDrag = (event) => event.dataTransfer.types.includes("Files") && event.preventDefault();
+  addEventListener("dragover", onDrag, { signal });
+  addEventListener("drop", (event) => (onDrag(event), openFile(event.dataTransfer.files[0])), { signal });
+  model.onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
+  form.elements.header.onchange = loadPreview;
+
+  const saved = JSON.parse(sessionStorage.getItem(SAVED_FORM)) ?? { formula: EXAMPLE_MODEL, source: source.name };
+  for (const control of form.elements) if (Object.hasOwn(saved, control.name)) control.value = saved[control.name];
+  options.open = [...options.querySelectorAll("[name]")].some((control) => control.value);
+  const isLost = saved.source !== source.name;
+  status.textContent = isLost
+    ? `The page does not keep a file when it is reloaded, so choose ${saved.source} again.`
+    : "";
+  dom.setTitle("Fit");
+  view.append(element("h1", {}, "Fit"), form, stale, report);
+  loadPreview();
+}

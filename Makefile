@@ -4,7 +4,7 @@ NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 TEST_TOOLS := hypothesis pandas polars psutil pytest pytest-timeout
 
-.PHONY: serve test test-endurance test-peers test-cluster test-image test-versions test-long lint reference benchmark
+.PHONY: serve test test-endurance test-peers test-dashboard test-cluster test-image test-versions test-long lint reference benchmark
 
 serve: .venv/base
 	$(BIN)/gradwire serve $(OPTIONS)
@@ -16,17 +16,22 @@ test: .venv/dev
 test-endurance: .venv/dev
 	$(BIN)/pytest tests/endurance
 
-# The tests that need other programs: PyTorch, JAX, Chromium, Node, R, git, and a Chinese font.
+# The tests that need other programs: PyTorch, JAX, Node, R, git, and a Chinese font.
 test-peers: .venv/dev .venv/peers
 	$(BIN)/pytest tests/peers
 
+# The dashboard's tests, which need Chromium, curl and a Chinese font.
+test-dashboard: .venv/dev .venv/peers
+	$(BIN)/pytest tests/dashboard
+
 # The tests that need PostgreSQL, nginx, Ray and docker compose. The first two runs repeat ordinary tests, on PostgreSQL
 # and on a cluster.
-test-cluster: .venv/dev .venv/cluster
+test-cluster: .venv/dev .venv/peers .venv/cluster
 	$(BIN)/pytest --postgres tests/server/test_store.py tests/server/test_retries.py tests/server/test_resuming.py tests/server/test_draws.py tests/server/test_lifecycle.py \
 		tests/endurance/test_kills.py
 	$(BIN)/pytest --cluster tests/server/test_sessions.py tests/server/test_jobs.py tests/server/test_wire.py tests/server/test_channel.py \
-		tests/server/test_retries.py tests/server/test_checkpoints.py tests/server/test_lifecycle.py tests/client
+		tests/server/test_retries.py tests/server/test_checkpoints.py tests/server/test_lifecycle.py tests/server/test_watching.py \
+		tests/client tests/dashboard/test_session.py tests/dashboard/test_fit.py
 	$(BIN)/pytest tests/cluster
 
 # Runs the Dockerfile's steps in a minimal Debian. This needs root, mmdebstrap and micromamba.

@@ -1,7 +1,7 @@
-"""Draws the README's picture of the dashboard: `screenshot.py FILE`. It needs Playwright and Chromium."""
+"""Makes the manual's pictures of the dashboard, beside this file. It needs Playwright and Chromium."""
 
 import shutil
-import sys
+from pathlib import Path
 
 import numpy as np
 from playwright.sync_api import sync_playwright
@@ -29,5 +29,12 @@ with gw.connect() as client, sync_playwright() as playwright:
     job = session.start_training(loss, gw.optim.Adam(lr=1e-3), epochs=200, batch_size=400, validation=0.2)
     while job.refresh(0.1).progress.steps < 1200:
         pass
-    page.screenshot(path=sys.argv[1])
+    page.screenshot(path=Path(__file__).with_name("dashboard.png"))
     job.cancel()
+
+    page.set_viewport_size({"width": 1280, "height": 1140})
+    page.goto(f"{client.url}/#/fit")
+    page.get_by_role("button", name="Fit", exact=True).click()
+    page.wait_for_selector(".plot.small .point")
+    page.evaluate("scrollTo(0, 0)")
+    page.screenshot(path=Path(__file__).with_name("fit.png"))

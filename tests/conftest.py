@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradwire as gw
-from support.server import ServerProcess, StoreBackend
+from support.server import ApiClient, ServerProcess, StoreBackend
 
 pytest_plugins = ["support.watchdog"]
 
@@ -71,6 +71,11 @@ def url(request, tmp_path_factory):
 def http(url):
     with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def api(http):
+    return ApiClient(http)
 
 
 @pytest.fixture(scope="session")

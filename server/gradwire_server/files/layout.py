@@ -123,12 +123,10 @@ def guess_names(text: Bytes, separators: str, has_header: bool | None) -> list[s
         header: list[str] = []
         for row in reversed(rows[: forms.index((width, numeric))] if has_header is not False else ()):
             cells = _join_units(row.cells) if separator == " " else row.cells
-            if len(cells) >= width and 2 * len(row.numeric & numeric) < len(numeric) and row.words:
-                if header and len(cells) > len(header):  # a title or a remark
-                    break
-                header = cells if not all(map(is_missing, map(row.cell, numeric))) else header
-            elif header:
+            is_header = len(cells) >= width and any(not is_missing(row.cell(k)) for k in numeric - row.numeric)
+            if header and (not is_header or len(cells) > len(header)):  # This row is a title or a remark.
                 break
+            header = cells if is_header else header
         header = header or (rows[0].cells if has_header else [])
         rank = bool(header) and width > 1, len(numeric), bool(header), len(numeric) / width, separator != " "
         return rank, list(filter(None, header)) or [str(column + 1) for column in range(width)]

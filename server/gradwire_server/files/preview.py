@@ -12,7 +12,7 @@ from gradwire_server.protocol.codecs import Bytes
 from gradwire_server.protocol.messages import ColumnInfo, TablePreview, TableRequest
 from gradwire_server.subprocesses.workbooks import is_workbook, read_sheets
 
-_SHOWN_ROWS, _INSPECTED_ROWS = 8, 100
+_SHOWN_ROWS, _INSPECTED_ROWS = 5, 100
 
 
 def preview(options: TableRequest) -> TablePreview:

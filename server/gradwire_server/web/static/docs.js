@@ -33,7 +33,9 @@ function simplify({ components: { schemas } }) {
   const description = "A name, and an expr, or an op with its inputs and attributes. GET /v1/ops lists the ops.";
   schemas.Node = { type: "object", description, example: { name: "y", expr: "sum(x^2)" } };
   schemas.Tensor = { description: "A number, nested lists, or {dtype, shape, data}", example: [1, 2] };
-  for (const { requestBody, responses } of operations) {
+  for (const { requestBody, responses, parameters } of operations) {
+    // Swagger UI would send each default, and some options are refused unless the body is a file.
+    for (const { schema } of parameters) delete schema.default;
     for (const part of [requestBody, ...Object.values(responses)]) delete part?.content?.["application/msgpack"];
   }
 }

@@ -11,13 +11,25 @@ const { button, card, div, element, errorMessage, field, hint, select, span, war
 const MAX_FILE_BYTES = 100 << 20; // A larger file would stall the page while it is encoded.
 const SAVED_FORM = "gradwire.fit";
 const EXAMPLE = {
-  name: "Example: a made-up decay",
-  text: `time,sample,signal
-0,treated,9.92\n1,treated,6.41\n2,treated,4.33\n3,treated,2.61\n4,treated,1.93\n6,treated,0.71\n8,treated,0.42
-0,control,10.14\n1,control,8.07\n2,control,6.85\n3,control,5.38\n4,control,4.62\n6,control,2.89\n8,control,2.11
+  name: "made-up example",
+  text: `time,group,signal
+0,control,10.7
+0,treated,9.1
+1,control,8.3
+1,treated,6.3
+2,control,6.5
+2,treated,4.2
+3,control,4.8
+3,treated,2.7
+4,control,4.2
+4,treated,3.0
+6,control,3.1
+6,treated,0.6
+8,control,1.9
+8,treated,0.1
 `,
 };
-const EXAMPLE_MODEL = "signal ~ a * exp(-k[sample] * time)\nratio = k['treated'] / k['control']";
+const EXAMPLE_MODEL = "signal ~ a * exp(-k[group] * time)\nratio = k['treated'] / k['control']";
 
 let source = EXAMPLE; // `{name, text}` or `{name, file}`, which outlasts a visit to another view
 
@@ -36,9 +48,12 @@ function previewElements({ columns, rows, warnings }, insert) {
   const headers = columns.map(({ name }) => button("link name", () => insert(name), name));
   const cells = columns[0].cells.map((_, row) => columns.map((column) => column.cells[row]));
   return [
-    hint(span("name", source.name), ` has ${countOf(rows, "row")}. Choose a column to put it into the model.`),
+    hint(`${source.name}: ${countOf(rows, "row")}. Choose a column to put it into the model.`),
     ...warnings.map((text) => warning(text)),
-    dom.table(headers, cells, (column) => columns[column].is_numeric),
+    div(
+      "compact",
+      dom.table(headers, cells, (column) => columns[column].is_numeric),
+    ),
   ];
 }
 

@@ -81,7 +81,14 @@ function posteriorCard(result) {
   async function draw() {
     for (const [k, area] of areas.entries()) {
       const [title, chains] = elements[k];
-      const bars = chains.map((x, n) => ({ type: "histogram", x, name: `chain ${n + 1}`, opacity: 0.4, nbinsx: 40 }));
+      const bars = chains.map((x, n) => ({
+        type: "histogram",
+        x,
+        name: `chain ${n + 1}`,
+        opacity: 0.4,
+        nbinsx: 40,
+        bingroup: 1,
+      }));
       await plot(area, bars, { x: { title }, y: { visible: false }, barmode: "overlay", showlegend: false });
     }
   }

@@ -1,6 +1,7 @@
 // Formats numbers and names tensors' elements. A number may be a string, which is how the API sends NaN and infinity.
 
 const ERROR_DIGITS = 3;
+const MAX_DECIMALS = 8;
 const MAX_DIGITS = 17; // enough to tell any two doubles apart
 
 export const formatCount = (number) => number.toLocaleString("en");
@@ -24,7 +25,12 @@ export function formatEstimate(value, error, digits = 12) {
   const number = Number(value);
   if (!(error > 0 && Number.isFinite(error) && Number.isFinite(number))) return formatNumber(number, digits);
   const exponent = (x) => Math.floor(Math.log10(Math.abs(x)));
-  return number.toPrecision(Math.min(Math.max(exponent(number) - exponent(error) + ERROR_DIGITS, 1), MAX_DIGITS));
+  const decimals = ERROR_DIGITS - 1 - exponent(error);
+  const shown = Math.min(Math.max(exponent(number) + 1 + decimals, 1), MAX_DIGITS);
+  if (Math.abs(decimals) > MAX_DECIMALS || exponent(number) >= 12) return number.toExponential(shown - 1);
+  return decimals < 0
+    ? String(Number(number.toPrecision(shown)))
+    : number.toFixed(decimals).replace(/^-(?=[0.]*$)/, "");
 }
 
 export const formatError = (error) => formatNumber(error, ERROR_DIGITS);

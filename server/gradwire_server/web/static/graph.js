@@ -6,6 +6,7 @@ import { formatCount, formatShape } from "./format.js";
 const MAX_NODES_DRAWN_WHOLE = 60;
 const PAGE_SIZE = 10;
 const MIN_SCALE = 0.7; // A wider drawing scrolls, and does not shrink past reading.
+const MAX_SCALE = 1.1;
 const LABEL_MARGIN = 8;
 
 /** The server sizes a box for a monospaced font. Text in a script that the font lacks can be wider, and is squeezed. */
@@ -55,6 +56,7 @@ export function graphCard(session, query, refreshNow) {
   function show(source, around) {
     const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
     svg.style.minWidth = `${MIN_SCALE * svg.viewBox.baseVal.width}px`;
+    svg.style.width = `${MAX_SCALE * svg.viewBox.baseVal.width}px`;
     drawing.replaceChildren(svg);
     fitLabels(svg);
     for (const box of svg.querySelectorAll(".node")) {

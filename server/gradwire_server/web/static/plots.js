@@ -37,7 +37,7 @@ export async function plot(area, lines, { x = {}, y = {}, revision, ...settings 
     zerolinecolor: pageColour("muted"),
     automargin: true,
     exponentformat: "power",
-    title: { text: asText(title) },
+    title: { text: asText(title), standoff: 10 },
     ...own,
   });
   const entries = lines.filter((line) => line.showlegend !== false).length;

@@ -126,8 +126,8 @@ class ModelOptions(TypedDict, total=False):
     """A workbook's sheet, by its name or its position from 1. Default: the one that has the columns."""
     header: bool | None
     """Whether the file has a row of headers. Default: whatever it shows."""
-    plot: bool
-    """Whether the result has the points and the curves with which to draw the model."""
+    plot: bool | str
+    """Whether the result has the points and the curves with which to draw the model, or the column to draw along."""
 
 
 class ModelFitOptions(FitOptions, ModelOptions, total=False):

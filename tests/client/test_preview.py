@@ -30,3 +30,8 @@ def test_a_fit_reads_the_columns_that_a_preview_names(client, text, names):
 def test_a_file_without_numbers_is_refused(client):
     with pytest.raises(gw.GraphError, match="no table with numbers"):
         client.preview("Dear Ada,\nhow are you?\n")
+
+
+def test_a_stray_quote_is_named(client):
+    with pytest.raises(gw.GraphError, match="row 3 has a stray or unclosed quote"):
+        client.preview('x,y,note\n1,2,a\n2,4,"5 in\n3,6,b\n')

@@ -84,6 +84,7 @@ def test_a_file_as_people_save_it_is_fitted_and_the_shown_calls_give_the_same(pa
     expect(page.locator(".badge.done")).to_have_count(0)
     expect(page.locator(".legendtext").first).to_have_text("<b>a</b>")
     estimates = download(page, "estimates.csv")
+    assert [cells[0] for cells in download(page, "residuals.csv")] == ["row", *"12345"]
     assert download(page, "curve.csv")[-1][0] == "'=1+1"
     reply, printed = run_calls(page, tmp_path)
     assert reply["parameters"]["slope"] == [float(cells[1]) for cells in estimates[1:]]
@@ -109,8 +110,34 @@ def test_a_workbook_is_dropped_and_its_sheet_chosen(page, tmp_path):
     expect(row(page, "1", "2.01")).to_be_visible()
     page.get_by_label("Sheet").select_option("June")
     expect(row(page, "1", "5.01")).to_be_visible()
+    for view in ("Sessions", "Fit"):
+        page.get_by_role("navigation").get_by_role("link", name=view).click()
     fit(page, "y ~ a * x")
     expect(page.get_by_role("row", name="a 5.00")).to_be_visible()
+    expect(page.get_by_text("2 rows of runs.xlsx, sheet June")).to_be_visible()
+    page.reload()
+    fit(page)
+    expect(page.get_by_text("Choose the file again")).to_have_count(2)
+
+
+def test_each_response_has_its_plots_and_a_control_at_zero_stays_on_a_logarithmic_axis(page, tmp_path):
+    doses = [0, 0.01, 0.1, 1, 10, 100]
+    rows = (f"{x},{k},{x / (1 + x) + k % 2 / 50},{5000 - 9 * k**2}\n" for k, x in enumerate(doses))
+    (file := tmp_path / "doses.csv").write_text("dose,time,od,sugar\n" + "".join(rows))
+    choose(page, file)
+    page.get_by_text("Options", exact=True).click()
+    page.get_by_label("Column to plot along").fill("dose")
+    fit(page, "od ~ normal(a * dose / (k + dose), 0.02); sugar ~ normal(b + c * time^2, 9)")
+    assert lines(page, 0)[3]["x"] == pytest.approx([0.001, *doses[1:]])
+    assert lines(page, 2)[3]["y"][0] == 5000
+    expect(page.locator(".plot .xtick").first).to_have_text("0")
+
+
+def test_an_exact_fit_has_no_fixed_parameter(page, tmp_path):
+    (file := tmp_path / "line.csv").write_text("x,y\n0,0\n1,2\n2,4\n")
+    choose(page, file)
+    fit(page, "y ~ a * x")
+    expect(row(page, "a", "2", "0")).to_be_visible()
 
 
 def test_a_posterior_has_its_band_its_draws_and_calls_that_repeat_it(page, tmp_path):

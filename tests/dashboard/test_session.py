@@ -101,6 +101,13 @@ def test_the_axis_of_a_loss_that_falls_by_forty_decades_is_readable(page, visit)
     assert all(top + height <= below for (top, height), (below, _) in itertools.pairwise(boxes))
 
 
+def test_training_that_diverges_is_not_green(page, visit):
+    session = visit([node("w", "parameter", value=1), *formulas(loss="w^2")], {"kind": "sgd", "lr": 1.5})
+    run(session, kind="train", loss="loss", steps=3)
+    expect(page.get_by_text("The loss rose from 1 to 16")).to_be_visible()
+    expect(page.locator(".badge.done")).to_have_count(0)
+
+
 def test_the_badge_has_the_scheduled_rate(page, visit):
     session = visit(COUNTER, {"kind": "sgd", "lr": 1, "schedule": {"kind": "exponential", "gamma": 0.5}})
     run(session, kind="train", loss="loss", steps=3)

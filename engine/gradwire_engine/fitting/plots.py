@@ -5,7 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from gradwire_engine.core.dtypes import Array
+from gradwire_engine.core.errors import unknown_name_error
 from gradwire_engine.fitting.model_graph import Columns, ModelGraph, Term
+from gradwire_engine.fitting.roles import TIME_NAMES
 from gradwire_engine.fitting.schemas import FitPrediction, Plot, PlotSeries
 from gradwire_engine.graph.graph import Graph
 
@@ -27,6 +29,7 @@ class Plotter:
         axis, groups = self._arrange()
         if len(groups) > _MAX_CURVES or not model.has_independent_rows(self._graph):
             axis = None
+        has_grids, axis = axis is not None, axis or self._chosen_axis()
         responses = [roles.title(relation.left) for relation in roles.observations]
         series = []
         for term, response, seen, expected in zip(model.observations, responses, observed, fitted, strict=True):
@@ -34,13 +37,16 @@ class Plotter:
                 continue
             x = expected if axis is None else columns.numbers[axis]
             curves = (
-                self._curves_at_rows(term, x, groups) if axis is None else self._curves_on_grids(term, axis, groups)
+                self._curves_on_grids(term, axis, groups)
+                if axis and has_grids
+                else self._curves_at_rows(term, x, groups)
             )
             for (label, rows), curve in zip(groups.items(), curves, strict=True):
-                points = {"x": x[rows], "observed": seen[rows], "fitted": expected[rows]}
+                points = {"rows": rows, "x": x[rows], "observed": seen[rows], "fitted": expected[rows]}
                 points |= {} if sigma is None else {"sigma": np.broadcast_to(sigma, seen.shape)[rows]}
+                points |= zip(_CURVE_FIELDS, curve, strict=True)
                 label = ", ".join(filter(None, [response if len(responses) > 1 else "", label]))
-                series.append(PlotSeries(label=label, **points, **dict(zip(_CURVE_FIELDS, curve, strict=True))))
+                series.append(PlotSeries(label=label, response=response, **points))
         return Plot(
             x_title="fitted value" if axis is None else roles.titles[axis],
             y_title=", ".join(responses),
@@ -64,6 +70,16 @@ class Plotter:
         at = columns.take(np.repeat([rows[0] for rows in groups.values()], _POINTS_PER_CURVE))
         return np.split(self._curve(term, grids, at._replace(numbers={**at.numbers, axis: grids})), len(groups), axis=1)
 
+    def _chosen_axis(self) -> str | None:
+        roles, numbers = self._model.roles, self._model.columns.numbers
+        if not isinstance(chosen := roles.settings.plot, str):
+            return None
+        names = [name for name in roles.predictors if np.ndim(numbers.get(name, 0)) == 1]
+        by_spelling = {roles.titles[name]: name for name in names} | {x: x for x in names if x.isidentifier()}
+        if (name := by_spelling.get(chosen.strip("`"))) is None:
+            raise unknown_name_error("predictor to plot along", chosen, by_spelling)
+        return name
+
     def _arrange(self) -> tuple[str | None, dict[str, Array]]:
         """Return the predictor to draw along, and the rows of each group. Other predictors may imply a few groups."""
         roles, columns = self._model.roles, self._model.columns
@@ -75,7 +91,8 @@ class Plotter:
         numeric = {name: columns.numbers[name] for name in roles.predictors if np.ndim(columns.numbers.get(name, 0))}
         if not numeric or any(x.ndim > 1 for x in numeric.values()):
             return None, _group_rows(labelled, columns.rows)
-        axis = roles.time or max(numeric, key=lambda name: len(np.unique(numeric[name])))
+        axis = self._chosen_axis() or roles.time
+        axis = axis or max(numeric, key=lambda name: (name.lower() in TIME_NAMES, len(np.unique(numeric[name]))))
         others = {name: x for name, x in numeric.items() if name != axis and name not in labelled and np.ptp(x)}
         plain = _group_rows(labelled, columns.rows)
         if all(np.ptp(x[rows]) == 0 for x in others.values() for rows in plain.values()):

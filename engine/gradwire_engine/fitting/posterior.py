@@ -28,7 +28,7 @@ from gradwire_engine.solvers.search.schemas import label_element
 
 _RIVAL_MARGIN = 3.0
 """Another mode is reported if its log density is within this of the best."""
-_MAX_PLOTTED_VALUES, _MIN_PLOTTED_DRAWS = 10**7, 200
+_MAX_PLOTTED_VALUES = 2 * 10**7
 
 
 def sample(model: ModelGraph, new_rows: Columns | None, options: PosteriorOptions, backend: Backend) -> PosteriorReport:
@@ -102,7 +102,7 @@ class _Posterior:
         self, nodes: Sequence[str], columns: Columns, draws: Mapping[str, Array], every: int = 1
     ) -> dict[str, Array]:
         inputs = self._parameters.engine.graph.read_values(self._model.inputs(columns))
-        values = {name: copy_array(np.concatenate(draws[name][:, ::every])) for name in self._parameters.free}
+        values = {name: copy_array(np.concatenate(draws[name])[::every]) for name in self._parameters.free}
         return self._sampler.target.compute(list(dict.fromkeys(nodes)), values, self._sampler.seed, inputs)
 
     def _band(self, curves: Array) -> FitPrediction:
@@ -113,16 +113,16 @@ class _Posterior:
         )
 
     def _plot(self, draws: Mapping[str, Array]) -> Plot:
-        """A curve is the posterior mean. With many rows, it comes from evenly spaced draws."""
+        """A curve is the posterior mean. With many rows, it comes from some evenly spaced draws."""
         model, count = self._model, self._options.chains * self._options.draws
 
-        def compute(node: str, columns: Columns) -> Array:
-            kept = max(_MIN_PLOTTED_DRAWS, _MAX_PLOTTED_VALUES // columns.rows)
+        def compute(node: str, columns: Columns, most: int = count) -> Array:
+            kept = max(1, min(most, _MAX_PLOTTED_VALUES // columns.rows))
             return self._at_draws([node], columns, draws, math.ceil(count / kept))[node]
 
-        fitted = [compute(term.centre, model.columns).mean(axis=0) for term in model.observations]
-        observed = [compute(term.left, model.columns)[0].astype(float) for term in model.observations]
-        fitted = [np.broadcast_arrays(centre, y)[0] for centre, y in zip(fitted, observed, strict=True)]
+        observed = [compute(term.left, model.columns, 1)[0].astype(float) for term in model.observations]
+        centres = (compute(term.centre, model.columns).mean(axis=0) for term in model.observations)
+        fitted = [np.broadcast_arrays(centre, y)[0] for centre, y in zip(centres, observed, strict=True)]
         sigma = compute(SIGMA, model.columns).mean(axis=0) if model.has_sigma else None
         plotter = Plotter(model, self._parameters.engine.graph, lambda term, at: self._band(compute(term.centre, at)))
         return plotter.plot(observed, fitted, sigma)

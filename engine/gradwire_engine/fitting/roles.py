@@ -14,7 +14,7 @@ SIGMA = "fit.sigma"
 """The name of the uncertainties, whether they are a column or a formula."""
 BACKTICK_HINT = "a header that is a number goes in backticks"
 
-_TIME_NAMES = ("time", "t")
+TIME_NAMES = ("time", "t")
 
 
 class ColumnQuery:
@@ -30,7 +30,7 @@ class ColumnQuery:
         names = [name for expression in text.expressions for name in expression.names()]
         with suppress(GraphError):  # Text that is no formula may still be a header.
             names += self.sigma.names() if self.sigma else ()
-        names += [self.time] if self.time else _TIME_NAMES if text.rates else ()
+        names += [self.time] if self.time else TIME_NAMES if text.rates else ()
         taken = {*self.given, *text.definitions, *text.rates}
         self.headers = {name: text.headers.get(name, name) for name in names if name not in taken}
         """The header to look for, by name."""
@@ -161,7 +161,7 @@ class Roles:
 
     def _choose_time(self, query: ColumnQuery, found: dict[str, str]) -> str:
         """Return the time's column. Both usual names for the time stand for it, unless they mean something else."""
-        candidates = [name for name in ([query.time] if query.time else _TIME_NAMES) if name in found]
+        candidates = [name for name in ([query.time] if query.time else TIME_NAMES) if name in found]
         if not candidates:
             wanted = query.settings.time or "time"
             hint = suggestion(wanted, filter(None, self._all_headers))
@@ -169,7 +169,7 @@ class Roles:
             raise GraphError(detail + hint, code="unknown_column")
         in_rates = {name for x in self.text.rates.values() for name in x.names()}
         time = max(candidates, key=lambda name: (found[name] == name, found[name] == name and name in in_rates))
-        for name in _TIME_NAMES:
+        for name in TIME_NAMES:
             if (
                 name != time
                 and found.get(name) != name

@@ -36,8 +36,8 @@ class ModelSettings(StrictSchema):
     """The column that differential equations run along. Default: `time` or `t`."""
     level: Fraction = 0.95
     """The level of intervals and bands."""
-    plot: bool = False
-    """Whether the report has the points and the curves with which to draw the model."""
+    plot: bool | str = False
+    """Whether the report has the points and the curves with which to draw the model, or the column to draw along."""
 
 
 class PosteriorOptions(SamplerOptions):
@@ -84,6 +84,9 @@ class PlotSeries(ReplySchema):
     """The rows of one group, and their fitted curve with its confidence band."""
 
     label: str
+    response: str
+    rows: TensorData
+    """Their positions among the rows that were used."""
     x: TensorData
     observed: TensorData
     fitted: TensorData

@@ -47,17 +47,18 @@ class BlockReader:
     them again, as an error message does, parses the block again.
     """
 
-    def __init__(self, text: Bytes, start: int, rows_above: int, separator: str, checker: RowChecker) -> None:
+    def __init__(self, text: Bytes, start: int, rows_above: int, separator: str, checker: RowChecker | None) -> None:
+        """Without a checker, the rows are only counted."""
         self._text = text
         self._separator = separator
-        self._used = checker.used
+        self._used = checker.used if checker else ()
         self._uses_arrow = use_arrow(len(text))
         self._blocks: list[_Block] = []
         self._first_rows: list[int] = []
         self._reservation = MemoryReservation()
         self.rows = 0
         """The number of rows that are not empty."""
-        size = BLOCK_BYTES * min(1 + len(checker.headers) // _COLUMNS_PER_BLOCK, _MAX_BLOCK_MULTIPLE)
+        size = BLOCK_BYTES * min(1 + len(checker.headers if checker else ()) // _COLUMNS_PER_BLOCK, _MAX_BLOCK_MULTIPLE)
         while start < len(text):
             block = self._parse(start, self._guess_row_end(start, start + size), rows_above, checker)
             if filled := int(np.count_nonzero(block.is_filled)):

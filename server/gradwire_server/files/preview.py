@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from gradwire_engine.formulas.parser import NAMED_LITERALS
+from gradwire_server.files.blocks import BlockReader
 from gradwire_server.files.layout import SEPARATORS, find_layout, guess_names, is_value, read_rows
 from gradwire_server.files.numbers import is_missing
 from gradwire_server.files.opening import as_text, file_content, find_sheet
@@ -31,8 +32,8 @@ def _preview_text(text: Bytes, separators: str, has_header: bool | None) -> Tabl
     if not (names := guess_names(text, separators, has_header)):
         raise table_error("no table with numbers was found")
     layout = find_layout(text, names, (), separators, has_header)
-    rows = read_rows(memoryview(text)[: layout.end], layout.separator, layout.start)
-    first = list(itertools.islice(rows, _INSPECTED_ROWS))
+    body = memoryview(text)[: layout.end]
+    first = list(itertools.islice(read_rows(body, layout.separator, layout.start), _INSPECTED_ROWS))
     columns = []
     for k, header in enumerate(layout.headers):
         cells = [row.cell(k) for row in first]
@@ -41,7 +42,8 @@ def _preview_text(text: Bytes, separators: str, has_header: bool | None) -> Tabl
             fields = {"is_numeric": 2 * sum(values) > len(values), "cells": cells[:_SHOWN_ROWS]}
             columns.append(ColumnInfo.read({"header": header, "name": _name_in_model(layout.headers, k), **fields}))
     ending = [f"{layout.end_marker} and any rows below it were skipped"] if layout.end_marker else []
-    return TablePreview(columns=columns, rows=len(first) + sum(1 for _ in rows), warnings=[*layout.notes, *ending])
+    rows = BlockReader(body, layout.start, layout.rows_above, layout.separator, None).rows
+    return TablePreview(columns=columns, rows=rows, warnings=[*layout.notes, *ending])
 
 
 def _name_in_model(headers: Sequence[str], index: int) -> str:

@@ -404,7 +404,8 @@ class JobSummary(ReplySchema):
     status: JobStatus
     progress: Progress
     converged: bool | None = None
-    """This and `warnings` repeat the result's, if it has them."""
+    """This and the fields that follow repeat the result's, if it has them."""
+    undetermined: list[str] | None = None
     warnings: list[str] | None = None
 
 

@@ -65,7 +65,8 @@ simplify(spec);
 spec.servers = [{ url: new URL(".", location).href.slice(0, -1) }];
 spec.info.description =
   `Open a route and choose Execute. The examples use a session \`${sessionId}\`, which this page opens when it is ` +
-  "first needed, and which is deleted after an hour without use. The whole document is at [openapi.json](openapi.json).";
+  "first needed, and which is deleted after an hour without use. If the server has keys, give one under Authorize. " +
+  "The whole document is at [openapi.json](openapi.json).";
 const ui = SwaggerUIBundle({
   spec,
   dom_id: "#api",

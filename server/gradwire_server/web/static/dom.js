@@ -1,5 +1,7 @@
 // Builds and updates elements. No HTML is ever parsed from a string, so a user's text stays text.
 
+import { formatCount } from "./format.js";
+
 const present = (children) => children.flat(2).filter((child) => child != null && child !== false && child !== "");
 
 /** Create an element. Children that are null, undefined or false are left out. */
@@ -57,7 +59,14 @@ export const warning = (...children) => element("p", { className: "warning", rol
 export const card = (title, ...children) =>
   element("section", { className: "card view" }, element("h2", {}, title), ...children);
 
-export const codeBlock = (text) => element("pre", { tabIndex: 0 }, text);
+/** Browsers offer the clipboard only over HTTPS or on localhost. Elsewhere the button just selects the text. */
+export function copyableCode(text) {
+  function copy({ target }) {
+    getSelection().selectAllChildren(target.previousSibling);
+    navigator.clipboard?.writeText(text).catch(() => {});
+  }
+  return div("code", element("pre", {}, text), button("quiet", copy, "Copy"));
+}
 
 export const field = (title, ...controls) => element("label", { className: "field" }, span("hint", title), ...controls);
 
@@ -90,7 +99,7 @@ export function table(headers, rows, isNumeric = (column) => column > 0) {
 /** Create a line such as "21–40 of 300" with buttons. A button with no action is disabled, but keeps the focus. */
 export function pageButtons({ first, count, total }, onPrevious, onNext) {
   const turn = (title, action) => Object.assign(button("quiet", action, title), { ariaDisabled: !action });
-  const [from, to, all] = [first + 1, first + count, total].map((number) => number.toLocaleString("en"));
+  const [from, to, all] = [first + 1, first + count, total].map(formatCount);
   const range = span("hint", count ? `${from}–${to} of ${all}` : `${all} in all`);
   const buttons = (onPrevious || onNext) && [turn("Previous", onPrevious), turn("Next", onNext)];
   return element("div", { className: "facts pager", key: "pager" }, range, buttons);

@@ -31,7 +31,11 @@ const EXAMPLE = {
 };
 const EXAMPLE_MODEL = "signal ~ a * exp(-k[group] * time)\nratio = k['treated'] / k['control']";
 
-let source = EXAMPLE; // `{name, text}` or `{name, file}`, which outlasts a visit to another view
+// The table outlasts a visit to another view. It has a `name`, and its `text`, or a `file` with any chosen `sheet`.
+// After a reload, a file has only its name.
+const savedName = JSON.parse(sessionStorage.getItem(SAVED_FORM))?.source ?? EXAMPLE.name;
+let shown = null; // the latest report with the request that gave it, which outlasts a visit too
+let source = savedName === EXAMPLE.name ? EXAMPLE : { name: savedName };
 
 function encodeFile(file) {
   return new Promise((resolve, reject) => {
@@ -42,7 +46,10 @@ function encodeFile(file) {
   });
 }
 
-const dataOf = ({ text, file }) => text ?? { file };
+function dataOf({ text, file }) {
+  if (text === undefined && file === undefined) throw new Error("Choose the file again, since a reload drops it.");
+  return text ?? { file };
+}
 
 function previewElements({ columns, rows, warnings }, insert) {
   const headers = columns.map(({ name }) => button("link name", () => insert(name), name));
@@ -71,14 +78,17 @@ function optionFields() {
       menu("header", { "": "as the file shows", true: "the table has one", false: "the table has none" }),
     ),
     field("Decimal mark", menu("decimal", { "": "as the file shows", ".": "point", ",": "comma" })),
-    field("Further options, as JSON", text("further", '{"level": 0.9, "na": ["n.d."]}')),
+    field("Cells that stand for a missing value", text("na", "n.d. -999")),
+    field("Column to plot along", text("axis", "chosen for you")),
+    field("Further options, as JSON", text("further", '{"level": 0.9}')),
+    field("Options of the sampler, as JSON", text("sampler", '{"draws": 2000}')),
   ];
 }
 
 export function showFit(view, { signal }) {
   const picker = element("input", { type: "file", hidden: true, onchange: () => openFile(picker.files[0]) });
   const chooseButton = button("", () => picker.click(), "Choose a file");
-  const sheet = element("select", { name: "sheet", onchange: loadPreview });
+  const sheet = element("select", { name: "sheet", onchange: chooseSheet });
   const sheetField = Object.assign(field("Sheet", sheet), { hidden: true });
   const model = element("textarea", {
     name: "formula",
@@ -132,14 +142,13 @@ export function showFit(view, { signal }) {
   );
   let running = null; // aborts the fit that is under way
   let previewing = null;
-  let shownRequest = null;
+  let latestFile = null;
 
   const formValues = () => Object.fromEntries(new FormData(form));
 
   function onChange() {
     sessionStorage.setItem(SAVED_FORM, JSON.stringify({ ...formValues(), sheet: undefined, source: source.name }));
-    stale.hidden =
-      !shownRequest || (shownRequest.source === source && shownRequest.values === JSON.stringify(formValues()));
+    stale.hidden = !shown || (shown.source === source && shown.values === JSON.stringify(formValues()));
     report.classList.toggle("stale", !stale.hidden);
   }
 
@@ -154,7 +163,7 @@ export function showFit(view, { signal }) {
     const own = AbortSignal.any([signal, (previewing = new AbortController()).signal]);
     preview.replaceChildren(hint("Reading…"));
     try {
-      const { sheet: name, header, charset } = readOptions(formValues());
+      const { sheet: name = source.sheet, header, charset } = readOptions(formValues());
       const table = await call("preview", {
         body: { data: dataOf(source), sheet: name, header, charset },
         signal: own,
@@ -174,6 +183,11 @@ export function showFit(view, { signal }) {
     onChange();
   }
 
+  function chooseSheet() {
+    source.sheet = sheet.value;
+    loadPreview();
+  }
+
   function useSource(chosen) {
     running?.abort();
     if (source === EXAMPLE && model.value === EXAMPLE_MODEL) model.value = "";
@@ -181,6 +195,7 @@ export function showFit(view, { signal }) {
     sheet.replaceChildren();
     sheetField.hidden = true;
     picker.value = status.textContent = "";
+    onChange();
   }
 
   function useExample() {
@@ -194,11 +209,19 @@ export function showFit(view, { signal }) {
     if (!file) return;
     try {
       if (file.size > MAX_FILE_BYTES) throw new Error(`${file.name} is over 100 MB; send it from Python or a shell.`);
-      useSource({ name: file.name, file: await encodeFile(file) });
+      latestFile = file;
+      const encoded = await encodeFile(file);
+      if (latestFile !== file) return;
+      useSource({ name: file.name, file: encoded });
       await loadPreview();
     } catch (error) {
       status.textContent = error.message;
     }
+  }
+
+  async function showResult() {
+    clearPlots(report);
+    await showReport(report, shown.result, shown);
   }
 
   async function run(route = "fit") {
@@ -209,18 +232,28 @@ export function showFit(view, { signal }) {
     progress.textContent = route === "fit" ? "Fitting…" : "Sampling…";
     stopButton.hidden = false;
     try {
-      const fields = { formula: values.formula, ...readOptions(values, route) };
-      const body = { ...fields, data: dataOf(data), plot: true, ...(route === "sample" && { return_draws: true }) };
+      const fields = { formula: values.formula, ...readOptions({ sheet: data.sheet, ...values }, route) };
+      const body = {
+        ...fields,
+        data: dataOf(data),
+        plot: values.axis.trim() || true,
+        ...(route === "sample" && { return_draws: true }),
+      };
       const result = await call(route, { body, signal: AbortSignal.any([signal, controller.signal]) });
-      shownRequest = { source: data, values: JSON.stringify(values) };
+      shown = { result, route, fields, source: data, values: JSON.stringify(values) };
       onChange();
-      clearPlots(report);
-      await showReport(report, result, { route, fields, source: data });
+      await showResult();
       report.scrollIntoView({ block: "nearest", behavior: "smooth" });
     } catch (error) {
-      if (!controller.signal.aborted) status.textContent = error.message;
+      const remedy = error.message.endsWith("is not a number")
+        ? ". If it means a missing value, say so under Options."
+        : "";
+      if (!controller.signal.aborted) status.textContent = error.message + remedy;
     }
-    if (running === controller) [progress.textContent, stopButton.hidden] = ["", true];
+    if (running !== controller) return;
+    if (document.activeElement === stopButton) model.focus();
+    progress.textContent = "";
+    stopButton.hidden = true;
   }
 
   // A file that is dropped anywhere else would make the browser leave the page.
@@ -230,14 +263,11 @@ export function showFit(view, { signal }) {
   model.onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
   form.elements.header.onchange = loadPreview;
 
-  const saved = JSON.parse(sessionStorage.getItem(SAVED_FORM)) ?? { formula: EXAMPLE_MODEL, source: source.name };
+  const saved = JSON.parse(sessionStorage.getItem(SAVED_FORM)) ?? { formula: EXAMPLE_MODEL };
   for (const control of form.elements) if (Object.hasOwn(saved, control.name)) control.value = saved[control.name];
   options.open = [...options.querySelectorAll("[name]")].some((control) => control.value);
-  const isLost = saved.source !== source.name;
-  status.textContent = isLost
-    ? `The page does not keep a file when it is reloaded, so choose ${saved.source} again.`
-    : "";
   dom.setTitle("Fit");
   view.append(element("h1", {}, "Fit"), form, stale, report);
+  if (shown) showResult().catch((error) => (status.textContent = error.message));
   loadPreview();
 }

@@ -17,13 +17,15 @@ function mistake(title, tokens, form) {
 }
 
 function readValues(text, title) {
-  const entries = statements(text).map((tokens) => {
-    const [name, sign, value] = tokens;
-    if (tokens.length !== 3 || sign !== "=" || !NAME.test(name) || !NUMBER.test(value))
-      throw mistake(title, tokens, "a = 1.5");
-    return [name, Number(value)];
-  });
-  return entries.length ? Object.fromEntries(entries) : undefined;
+  const values = new Map();
+  for (const tokens of statements(text)) {
+    const [left, sign, value] = tokens;
+    const [, name = left, label] = left.match(/^(.+?)\[['"]?(.+?)['"]?\]$/) ?? [];
+    const isValid = tokens.length === 3 && sign === "=" && NAME.test(name) && NUMBER.test(value);
+    if (!isValid) throw mistake(title, tokens, "a = 1.5");
+    values.set(name, label ? { ...values.get(name), [label]: Number(value) } : Number(value));
+  }
+  return values.size ? Object.fromEntries(values) : undefined;
 }
 
 function readBounds(text) {
@@ -41,14 +43,14 @@ function readBounds(text) {
   return bounds.size ? Object.fromEntries(bounds) : undefined;
 }
 
-function readJson(text) {
+function readJson(text, title) {
   try {
     const options = JSON.parse(text.trim() || "{}");
     if (options?.constructor === Object) return options;
   } catch {
     // The message below covers bad JSON too.
   }
-  throw new Error('Further options: write a JSON object, such as {"level": 0.9}.');
+  throw new Error(`${title}: write a JSON object, with its names in double quotes.`);
 }
 
 /** Return the options that the user has set. Without a `route`, they are only those for reading the file. */
@@ -59,13 +61,15 @@ export function readOptions(values, route) {
     header: values.header ? values.header === "true" : undefined,
     ...(route && {
       decimal: values.decimal,
+      na: values.na.trim() ? values.na.trim().split(/\s+/) : undefined,
       start: readValues(values.start, "Starting values"),
       fixed: readValues(values.fixed, "Fixed values"),
       bounds: readBounds(values.bounds),
       sigma: NUMBER.test(sigma) ? Number(sigma) : sigma,
       intervals: route === "fit" ? values.intervals : undefined,
     }),
-    ...readJson(values.further),
+    ...readJson(values.further, "Further options"),
+    ...(route === "sample" && readJson(values.sampler, "Options of the sampler")),
   };
   return Object.fromEntries(Object.entries(options).filter(([, value]) => value !== undefined && value !== ""));
 }

@@ -27,13 +27,14 @@ export function formatEstimate(value, error, digits = 12) {
   const exponent = (x) => Math.floor(Math.log10(Math.abs(x)));
   const decimals = ERROR_DIGITS - 1 - exponent(error);
   const shown = Math.min(Math.max(exponent(number) + 1 + decimals, 1), MAX_DIGITS);
+  if (number === 0 && (decimals < 0 || decimals > MAX_DECIMALS)) return "0";
   if (Math.abs(decimals) > MAX_DECIMALS || exponent(number) >= 12) return number.toExponential(shown - 1);
   return decimals < 0
     ? String(Number(number.toPrecision(shown)))
     : number.toFixed(decimals).replace(/^-(?=[0.]*$)/, "");
 }
 
-export const formatError = (error) => formatNumber(error, ERROR_DIGITS);
+export const formatError = (error) => formatEstimate(error, error);
 
 /** Return how many digits of a value of this type mean something. */
 export const digitsOf = (dtype) => (dtype === "float32" ? 7 : 12);
@@ -41,9 +42,10 @@ export const digitsOf = (dtype) => (dtype === "float32" ? 7 : 12);
 /** Return a tensor's elements in row-major order. */
 export const flatten = (tensor) => [tensor].flat(Infinity).map(Number);
 
-/** Return names such as `k`, `w[0]` or `k[drug]` for a tensor's elements, given the labels along its leading axes. */
-export function labelElements(name, tensor, groups = []) {
-  const labels = typeof groups[0] === "string" ? [groups] : groups;
+/** Return names such as `k`, `w[0]` or `k[drug]` for a tensor's elements, given a report's `groups`. */
+export function labelElements(name, tensor, groups = {}) {
+  const own = Object.hasOwn(groups, name) ? groups[name] : [];
+  const labels = typeof own[0] === "string" ? [own] : own;
   const walk = (part, index) =>
     Array.isArray(part)
       ? part.flatMap((item, k) => walk(item, [...index, labels[index.length]?.[k] ?? k]))

@@ -7,6 +7,7 @@ import { clearPlots, lineColour, plot, plotArea } from "./plots.js";
 import { resultElements, verdict, verdictBadge } from "./results.js";
 
 const MAX_LINEAR_RATIO = 20; // values that span more than this factor get a logarithmic axis
+const MAX_RISE = 4; // in first losses, which leaves room for the noise of small batches
 const MAX_TICKS = 6;
 const STEP_NOUNS = { train: "step", sample: "draw" }; // These kinds know their total. A search has only a limit.
 
@@ -46,12 +47,21 @@ function describePoint({ loss, metrics }) {
   return figures.join(", ");
 }
 
-function trainingNotes({ progress: { validation }, result }) {
+/** Return a warning if training ended with a loss far above the one that it began with. */
+function trainingWarnings({ history = [] } = {}) {
+  const [first, last] = [history[0]?.loss, history.at(-1)?.loss];
+  const rise = `The loss rose from ${formatNumber(first)} to ${formatNumber(last)}; try a lower learning rate.`;
+  return last - first > MAX_RISE * Math.abs(first) ? [rise] : [];
+}
+
+function trainingNotes({ status, progress: { validation }, result }) {
   const { best, stopped_early, steps } = result ?? {};
   return [
+    ...trainingWarnings(result).map((text) => warning(text)),
     stopped_early &&
       hint(`Stopped early at step ${formatCount(steps)}, since the validation score no longer improved.`),
     best && hint(`Best at step ${formatCount(best.step)}: validation ${describePoint(best)}.`),
+    best && status === "done" && hint("The job left the parameters of that step, unless its restore_best was false."),
     validation && hint(`At step ${formatCount(validation.step)}: validation ${describePoint(validation)}.`),
   ];
 }
@@ -66,6 +76,7 @@ export function jobCard(session, refreshNow) {
   let listed = null; // the state of the session for which `jobs` was read
   let chosenId = null; // null follows the latest job
   let shown = null;
+  let isDrawn = false;
   let observed = []; // the server keeps a history only for training, so a search's losses are sampled here
 
   function choose() {
@@ -74,7 +85,7 @@ export function jobCard(session, refreshNow) {
   }
 
   async function cancel() {
-    cancelButton.ariaDisabled = true;
+    Object.assign(cancelButton, { ariaDisabled: true, textContent: "Cancelling…" });
     cancelStatus.textContent = "";
     try {
       await call(`${session.path}/jobs/${shown.id}`, { method: "DELETE" });
@@ -82,7 +93,7 @@ export function jobCard(session, refreshNow) {
     } catch (error) {
       cancelStatus.textContent = `The job was not cancelled: ${error.message}`;
     }
-    cancelButton.ariaDisabled = false;
+    Object.assign(cancelButton, { ariaDisabled: false, textContent: "Cancel" });
   }
 
   function listJobs(selectedId) {
@@ -112,7 +123,7 @@ export function jobCard(session, refreshNow) {
     }
   }
 
-  async function show(job) {
+  function show(job) {
     const { status, progress, result } = job;
     if (job.id !== shown?.id) {
       observed = [];
@@ -120,16 +131,20 @@ export function jobCard(session, refreshNow) {
       clearPlots(curves);
       curves.replaceChildren();
     }
-    shown = { ...job, status: "running" }; // If drawing fails, the next refresh reads the job again.
+    shown = job;
+    isDrawn = false;
     cancelButton.hidden = status !== "running";
     progressBar.hidden = status !== "running" || !STEP_NOUNS[job.kind];
     Object.assign(progressBar, { max: progress.total, value: progress.steps });
     const loss = progress.loss != null && span("figure", `loss ${formatNumber(progress.loss)}`);
-    render(heading, verdictBadge({ ...result, status }), span("", describeProgress(job)), loss);
+    render(
+      heading,
+      verdictBadge({ warnings: trainingWarnings(result), ...result, status }),
+      span("", describeProgress(job)),
+      loss,
+    );
     const hasTable = result?.parameters || result?.summary;
     outcome.replaceChildren(...(hasTable ? resultElements(result, digitsOf(session.info.dtype)) : []));
-    await drawCurves(job);
-    shown = job;
   }
 
   async function refresh() {
@@ -140,7 +155,7 @@ export function jobCard(session, refreshNow) {
     const id = jobs.some((job) => job.id === chosenId) ? chosenId : jobs[0]?.id;
     if (!id) return render(notes, hint("This session has run no job."));
     listJobs(id);
-    if (id !== shown?.id || shown.status === "running") await show(await session.read(`/jobs/${id}`));
+    if (id !== shown?.id || shown.status === "running") show(await session.read(`/jobs/${id}`));
     const isOutdated = shown.result?.parameters && version > shown.version;
     render(
       notes,
@@ -149,6 +164,8 @@ export function jobCard(session, refreshNow) {
       isOutdated && hint("The session has changed since this job, so its parameters may differ from this result."),
       trainingNotes(shown),
     );
+    if (!isDrawn) await drawCurves(shown);
+    isDrawn = true;
   }
   const title = div("title", heading, cancelButton);
   return { refresh, element: card("Job", menu, title, cancelStatus, progressBar, notes, outcome, curves) };

@@ -28,14 +28,16 @@ const grid = (from, to) => Array.from({ length: POINTS }, (_, k) => from + ((to 
 /** Return what the user probably meant by a formula that leaves out a sign or brackets, if it does. */
 function correction(formula, names, ops) {
   const product = formula.match(IMPLIED_PRODUCT);
-  if (product) return `Write ${product[1]} * ${product[2]}, not ${product[0]}.`;
+  if (product) return `Write ${product[0].replace(/(?<=[\d.π])(?=\p{L})/gu, " * ")}, not ${product[0]}.`;
+  const bare = [...formula.matchAll(/(\p{L}+)\s+([\p{L}\d]+)/gu)].find(([, name]) => Object.hasOwn(ops, name));
+  if (bare) return `Write ${bare[1]}(${bare[2]}), with brackets.`;
   const usesX = formula.match(NAME)?.includes("x");
   for (const name of names) {
     const stem = name.match(/^(.+)x$/)?.[1];
     const isCall = Object.hasOwn(ops, stem);
     if (stem && (isCall || !usesX)) return `Did you mean ${isCall ? `${stem}(x)` : `${stem} * x`} for ${name}?`;
   }
-  return null;
+  return names.length && !usesX ? "The formula does not use x, which is the variable of the plot." : null;
 }
 
 /** Return a line for the formula and each of its derivatives. Each has a gap wherever the formula has no value. */
@@ -167,6 +169,7 @@ export function showPlayground(view, { signal, query }) {
       problem ??= await draw(text, values, fromInput.valueAsNumber, toInput.valueAsNumber);
     } catch (error) {
       area.classList.add("stale");
+      drawn = null;
       if (!(error.status < 429)) throw error; // The formula is not at fault, so the next refresh tries again.
       problem = error.message.replace(/^node 'f\.\w+': /, "").replace(/\bnode\b/g, "name");
     }

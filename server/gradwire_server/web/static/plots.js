@@ -3,7 +3,6 @@
 import { div, element } from "./dom.js";
 
 const COLOURS = ["accent", "second", "third", "fourth", "fifth", "sixth"];
-const MAX_LEGEND_ENTRIES = 12;
 let loading = null;
 
 function loadPlotly() {
@@ -21,6 +20,12 @@ const pageColour = (name) => getComputedStyle(document.body).getPropertyValue(`-
 
 /** Return the colour of the `index`th line. `alpha` is two hexadecimal digits. */
 export const lineColour = (index, alpha = "") => pageColour(COLOURS[index % COLOURS.length]) + alpha;
+
+/** Return the settings of the `index`th set of points. Once the colours have run out, the symbol changes. */
+export const markerStyle = (index) => ({
+  mode: "markers",
+  marker: { color: lineColour(index), symbol: index < COLOURS.length ? "circle" : "diamond-open" },
+});
 
 /** Plotly reads some HTML in names and titles. */
 const asText = (text) => text?.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
@@ -48,7 +53,7 @@ export async function plot(area, lines, { x = {}, y = {}, revision, ...settings 
     font: { family: getComputedStyle(area).fontFamily, size: 12, color: pageColour("muted") },
     colorway: COLOURS.map(pageColour),
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
-    showlegend: entries > 1 && entries <= MAX_LEGEND_ENTRIES,
+    showlegend: entries > 1,
     hovermode: "x unified",
     hoverlabel: { bgcolor: pageColour("card") },
     uirevision: revision,

@@ -20,10 +20,10 @@ export function verdictBadge(outcome) {
 }
 
 /** Return a record for each element of a node, with its `label` and that element of each tensor in `fields`. */
-function records(name, fields, groups = {}) {
+function records(name, fields, groups) {
   const columns = Object.entries(fields).filter(([, tensor]) => tensor != null);
   const flat = columns.map(([key, tensor]) => [key, flatten(tensor)]);
-  return labelElements(name, columns[0][1], Object.hasOwn(groups, name) ? groups[name] : []).map((label, k) => ({
+  return labelElements(name, columns[0][1], groups).map((label, k) => ({
     label,
     ...Object.fromEntries(flat.map(([key, values]) => [key, values[k]])),
   }));
@@ -34,9 +34,12 @@ const levelColumns = ({ level }, format) =>
 
 function estimateColumns(result, digits) {
   const hasError = (row) => row.error > 0 && Number.isFinite(row.error);
-  const estimate = (key) => (row) => formatEstimate(row[key], row.error, digits);
+  const estimate = (key) => (row) => formatEstimate(row[key], row.error, row.error === Infinity ? 4 : digits);
   const ifHasError = (format) => (row) => (hasError(row) ? format(row) : "");
-  const noError = (row) => (row.error === 0 ? (row.isDerived ? "" : "fixed") : "undetermined");
+  // A fit that is exact has errors of 0 too, but its elements are in the covariance.
+  const free = new Set(result.covariance?.names);
+  const isFixed = (row) => result.covariance && !row.isDerived && !free.has(row.label);
+  const noError = (row) => (row.error !== 0 ? "undetermined" : isFixed(row) ? "fixed" : "0");
   const formatP = ({ p }) => (p >= 1e-15 ? formatNumber(p, 2) : p >= 0 ? "<1e-15" : "");
   return [
     { key: "value", title: "Estimate", format: estimate("value") },
@@ -59,7 +62,7 @@ function estimates(result, digits) {
   const computed = Object.entries(derived).flatMap(([name, { value, standard_error: error, lower, upper }]) =>
     records(name, { value, error, low: lower, high: upper }).map((row) => ({ ...row, isDerived: true })),
   );
-  // No row has the pair of labels of an element that is NaN.
+  // An element is NaN if no row of the data has its combination of labels.
   const rows = [...fitted.filter((row) => !(groups && Number.isNaN(row.value))), ...computed];
   return { title: "Parameter", columns: estimateColumns(result, digits), rows };
 }
@@ -93,7 +96,7 @@ export const mainTable = (result, digits) => (result.summary ? marginals(result)
 
 function otherTables({ multipliers, prediction }) {
   const column = (key, title) => ({ key, title, format: (row) => formatEstimate(row[key], row.error, 6) });
-  const { value, standard_error: error, lower: low, upper: high } = prediction ?? {};
+  const { value, standard_error: error, lower: low, upper: high, new_lower, new_upper } = prediction ?? {};
   return [
     multipliers && {
       title: "Constraint",
@@ -102,8 +105,12 @@ function otherTables({ multipliers, prediction }) {
     },
     prediction && {
       title: "Prediction",
-      columns: [column("value", "Value"), ...levelColumns(prediction, (key) => column(key).format)],
-      rows: records("row", { value, error, low, high }),
+      columns: [
+        column("value", "Value"),
+        ...levelColumns(prediction, (key) => column(key).format),
+        ...(new_lower == null ? [] : [column("new_lower", "New low"), column("new_upper", "New high")]),
+      ],
+      rows: records("row", { value, error, low, high, new_lower, new_upper }),
     },
   ].filter(Boolean);
 }
@@ -139,7 +146,8 @@ function statistics(result) {
     "starts tried": result.start_losses?.length,
   };
   const shown = Object.entries(measures).filter(([, value]) => value != null);
-  const format = (value) => (Number.isInteger(value) && value < 1e15 ? formatCount(value) : formatNumber(value, 6));
+  const format = (value) =>
+    Number.isInteger(value) && Math.abs(value) < 1e9 ? formatCount(value) : formatNumber(value, 6);
   return div(
     "measures",
     shown.map(([name, value]) => span("", span("hint", `${name} `), span("figure", format(value)))),

@@ -5,7 +5,7 @@ import { curlCall } from "./calls.js";
 import * as dom from "./dom.js";
 import { formatCount } from "./format.js";
 
-const { button, card, codeBlock, div, element, hint, link, span } = dom;
+const { button, card, copyableCode, div, element, hint, link, span } = dom;
 const POLL_SECONDS = 2;
 const PAGE_SIZE = 50;
 const EXAMPLE = `{"id": "first", "nodes": [
@@ -36,7 +36,7 @@ function welcome(openExample) {
         "A session keeps a graph of named nodes on the server, with its parameters, its data and its jobs. Each one ",
         "is listed here. This call opens one, and the next asks for a gradient:",
       ),
-      codeBlock(`${curlCall("sessions", EXAMPLE)}\n${curlCall("sessions/first/backward", '{"of": "loss"}')}`),
+      copyableCode(`${curlCall("sessions", EXAMPLE)}\n${curlCall("sessions/first/backward", '{"of": "loss"}')}`),
       div("", button("", openExample, "Open this session")),
     ),
   ];

@@ -150,9 +150,9 @@ def test_too_much_memory_is_refused_from_the_plan(side):
 
 def test_a_result_takes_the_place_of_an_operand_that_dies(rng):
     x = rng.standard_normal((64, 64))
-    model = build_model("tanh(x @ x) @ x", {"x": x})
+    model = build_model("cumsum(tanh(cumsum(x, axis=1)), axis=1)", {"x": x})
     assert get_program(model, ForwardQuery(("y",)), Feed()).arena_size == x.nbytes
-    assert_close(forward(model, ["y"], Feed())["y"], np.tanh(x @ x) @ x)
+    assert_close(forward(model, ["y"], Feed())["y"], np.tanh(x.cumsum(1)).cumsum(1))
 
 
 def test_an_operand_that_is_also_read_transposed_is_not_overwritten(rng):

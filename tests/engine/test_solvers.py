@@ -383,7 +383,7 @@ def test_a_loss_that_falls_until_it_overflows_does_not_converge(expr, dtype):
 
 
 def test_minimize_needs_no_larger_program_than_its_gradient(rng):
-    expr = "mean((tanh(sin(x @ w)) - 0.1)^2)"
+    expr = "mean((tanh(sin(x @ w) - mean(x @ w, axis=0) / 9) - 0.1)^2)"
     start = {"w": np.full((2, 16), 0.01)}
     data = {"x": 1 + rng.random((12_000, 2))}
     model = build_model(expr, start, data, "float64")

@@ -5,7 +5,7 @@ import pytest
 
 from gradwire_engine.codegen.machine import VectorUnit
 from gradwire_engine.model.feed import Feed
-from gradwire_engine.model.queries import backward
+from gradwire_engine.model.queries import backward, forward
 from support.graphs import assert_close, build_model, formulas, node, value
 
 LENGTH = 17
@@ -46,3 +46,33 @@ def test_small_and_large_systems_agree_with_lapack(size, rng):
     assert_close(value("solve_triangular(a, b, lower=True)", a=positive, b=b), np.linalg.solve(np.tril(positive), b))
     assert np.isnan(value("solve(0 * a, b)", a=a, b=b)).all()
     assert np.isnan(value("cholesky(-a)", a=positive)).all()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("step", ["solve(a, b)", "cholesky(a)", "solve_triangular(a, b, lower=False)"])
+def test_tiny_systems_in_a_loop_fail_and_succeed_as_outside_one(step, size, rng):
+    a, b = rng.normal(size=(LENGTH, size, size)), rng.normal(size=(LENGTH, size, 2))
+    a[:8] = a[:8] @ a[:8].mT
+    a[8], a[9, 0, 0], a[10, -1, -1] = 0, 0, np.nan
+    loop = node("L", "scan", carry={"h": "z"}, each={"a": "A", "b": "B"}, body=formulas(g=step), next={"h": "h"})
+    model = build_model("L.g", {"A": a, "B": b, "z": 0}, nodes=[loop | {"collect": ["g"]}])
+    assert_close(forward(model, ["y"], Feed())["y"], value(step, a=a, b=b), 1e-8)
+
+
+def test_slow_scalar_functions_that_leave_a_loop_keep_their_values(rng):
+    """`exp` can be taken before the loop, and `log` and the quotient after it, but `sqrt` must stay."""
+    values = {"a": np.array(0.3), "h0": np.array(1.0), "vs": rng.normal(size=100)}
+    body = formulas(g="a * sqrt(h) + exp(a * v)", cost="log(g) + v^2 / h")
+    loop = node("L", "scan", carry={"h": "h0"}, each={"v": "vs"}, body=body, next={"h": "g"}, collect=["cost"])
+
+    def total(a):
+        h, costs = 1.0, 0
+        for v in values["vs"]:
+            g = a * np.sqrt(h) + np.exp(a * v)
+            h, costs = g, costs + (np.log(g) + v**2 / h) * v
+        return costs + h
+
+    model = build_model("sum(L.cost * vs) + L.h", values, nodes=[loop])
+    result = backward(model, "y", ["a"], Feed())
+    assert_close(result.values["y"], total(0.3))
+    assert_close(result.gradients["a"], total(0.3 + 1e-30j).imag / 1e-30, 1e-11)

@@ -16,6 +16,7 @@ BOUNDS = {
     "softplus": (lambda x: mpmath.log1p(mpmath.exp(x)) if x < 100 else x, 2.5),
     "sin": (mpmath.sin, 2.5),
     "cos": (mpmath.cos, 2.5),
+    "erf": (mpmath.erf, 2),
     "erfc": (lambda x: mpmath.erfc(max(min(x, 40), -40)), 6),
 }
 

@@ -15,7 +15,7 @@ from gradwire_engine.codegen.ir import Value
 from gradwire_engine.codegen.machine import link_scipy_function
 from gradwire_engine.core.dtypes import FLOATS, ITEMSIZE, DType
 
-_DIVISION_COST, SERIES_COST, LANE_BY_LANE_COST, _QUADRATURE_COST = 6, 25, 200, 5000
+DIVISION_COST, SERIES_COST, LANE_BY_LANE_COST, _QUADRATURE_COST = 6, 25, 200, 5000
 
 
 class CodeGenerator(NamedTuple):
@@ -143,10 +143,10 @@ CODE_GENERATORS: dict[str, CodeGenerator] = {
     "add": CodeGenerator(_add),
     "subtract": CodeGenerator(operator.sub),
     "multiply": CodeGenerator(operator.mul),
-    "divide": CodeGenerator(operator.truediv, _DIVISION_COST),
+    "divide": CodeGenerator(operator.truediv, DIVISION_COST),
     "negative": CodeGenerator(operator.neg),
     "chain": CodeGenerator(_chain),
-    "chain_divide": CodeGenerator(_chain_divide, _DIVISION_COST),
+    "chain_divide": CodeGenerator(_chain_divide, DIVISION_COST),
     "floor_divide": CodeGenerator(lambda a, b: _divmod(a, b)[0], LANE_BY_LANE_COST),
     "remainder": CodeGenerator(lambda a, b: _divmod(a, b)[1], LANE_BY_LANE_COST),
     "pow": CodeGenerator(_power, LANE_BY_LANE_COST),
@@ -154,7 +154,7 @@ CODE_GENERATORS: dict[str, CodeGenerator] = {
     "minimum": CodeGenerator(_minimum),
     "abs": CodeGenerator(_absolute),
     "sign": CodeGenerator(_sign),
-    "sqrt": _llvm_intrinsic("sqrt", _DIVISION_COST),
+    "sqrt": _llvm_intrinsic("sqrt", DIVISION_COST),
     "floor": _llvm_intrinsic("floor"),
     "ceil": _llvm_intrinsic("ceil"),
     "rint": _llvm_intrinsic("rint"),
@@ -166,6 +166,7 @@ CODE_GENERATORS: dict[str, CodeGenerator] = {
     "less_equal": CodeGenerator(operator.le),
     "and": CodeGenerator(operator.and_),
     "or": CodeGenerator(operator.or_),
+    "shift_right": CodeGenerator(lambda a, b: a.emit(f"ashr {a}, {b.name}")),
     "xor": CodeGenerator(operator.xor),
     "invert": CodeGenerator(operator.invert),
     # Elementary functions with vector code
@@ -176,10 +177,11 @@ CODE_GENERATORS: dict[str, CodeGenerator] = {
     "softplus": CodeGenerator(vector_math.softplus, SERIES_COST),
     "sin": CodeGenerator(vector_math.sin, SERIES_COST),
     "cos": CodeGenerator(vector_math.cos, SERIES_COST),
+    "erf": CodeGenerator(vector_math.erf, SERIES_COST),
     "erfc": CodeGenerator(vector_math.erfc, SERIES_COST),
     "tanh_growth": CodeGenerator(vector_math.tanh_growth, SERIES_COST),
-    "tanh_of_growth": CodeGenerator(vector_math.tanh_of_growth, _DIVISION_COST),
-    "tanh_slope_of_growth": CodeGenerator(vector_math.tanh_slope_of_growth, _DIVISION_COST),
+    "tanh_of_growth": CodeGenerator(vector_math.tanh_of_growth, DIVISION_COST),
+    "tanh_slope_of_growth": CodeGenerator(vector_math.tanh_slope_of_growth, DIVISION_COST),
     "sigmoid_tail": CodeGenerator(vector_math.sigmoid_tail, SERIES_COST),
     "sigmoid_of_tail": CodeGenerator(vector_math.sigmoid_of_tail, cost=2),
     "sigmoid_slope_of_tail": CodeGenerator(vector_math.sigmoid_slope_of_tail, cost=2),
@@ -201,7 +203,6 @@ CODE_GENERATORS: dict[str, CodeGenerator] = {
     "asinh": _c_function("asinh"),
     "acosh": _c_function("acosh"),
     "atanh": _c_function("atanh"),
-    "erf": _c_function("erf"),
     "lgamma": _c_function("lgamma"),
     "gamma": _c_function("tgamma"),
     "cbrt": _c_function("cbrt"),

@@ -252,7 +252,7 @@ class FunctionBuilder:
             self.module.declarations[name] = f"declare void @{name}({value.type}, ptr, i32, {mask.type})"
             self._lines.append(f"call void @{name}({value}, {place}, i32 {alignment}, {mask})")
 
-    def prefetch(self, address: Value, offset: int) -> None:
+    def prefetch(self, address: Value, offset: Value | int) -> None:
         """Start to bring a line into the cache. Any address is safe."""
         self.module.declarations["llvm.prefetch.p0"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
         self._lines.append(f"call void @llvm.prefetch.p0({self._pointer(address, offset)}, i32 0, i32 3, i32 1)")

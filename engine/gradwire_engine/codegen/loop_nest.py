@@ -123,7 +123,7 @@ class _LoopNestWriter:
                 loop = outer_loops.enter_context(function.loop(extent, *self.addresses))
                 self.addresses = loop.carried
                 loop.carried = [at + strides[axis] for at, strides in zip(self.addresses, self.strides, strict=True)]
-            self.addresses = [self._row_address(operand) for operand in range(len(self.addresses))]
+            self.addresses = [self._row_address(operand, extents) for operand in range(len(self.addresses))]
             if self.is_vectorized:
                 self._write_row(extents[-1])
             else:
@@ -155,17 +155,20 @@ class _LoopNestWriter:
         bits = cast(self._read_words(1)[0], SAME_WIDTH_INTEGER.get(dtype, dtype))
         return bits.convert("bitcast", dtype) if dtype in FLOATS else bits
 
-    def _row_address(self, operand: int) -> Value:
-        """Return where an operand's current row starts. For a picked row, also prefetch one that is coming up."""
+    def _row_address(self, operand: int, extents: Sequence[Value]) -> Value:
+        """Return where an operand's current row starts. Of picked rows that are read, prefetch one that is to come."""
         row_indices = self.spec.operands[operand].row_indices
         if row_indices is None:
             return self.addresses[operand]
         table, indices = self.addresses[operand], self.addresses[row_indices]
         row_stride = self.strides[operand].pop()
         self.picked_rows[operand] = row = self.function.load(indices, 0)
-        upcoming = table + self.function.load(indices, ITEMSIZE["int64"] * _PREFETCH_ROWS_AHEAD) * row_stride
-        for line in range(_PREFETCH_LINES_PER_ROW if self.is_vectorized else 1):
-            self.function.prefetch(upcoming, line * ALIGNMENT)
+        if all(store.operand != operand for store in self.spec.stores):
+            upcoming = table + self.function.load(indices, ITEMSIZE["int64"] * _PREFETCH_ROWS_AHEAD) * row_stride
+            self.function.prefetch(upcoming, 0)
+            for line in range(1, _PREFETCH_LINES_PER_ROW if self.is_vectorized else 1):
+                last = (extents[-1] - 1) * self.strides[operand][-1]
+                self.function.prefetch(upcoming, last.intrinsic("smin", line * ALIGNMENT))
         return table + row.intrinsic("smax", 0) * row_stride
 
     def _if_row_is_used(self, operand: int) -> AbstractContextManager[None]:

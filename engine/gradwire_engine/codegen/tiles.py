@@ -14,6 +14,7 @@ from gradwire_engine.core.dtypes import ITEMSIZE, DType
 from gradwire_engine.core.memory import address
 from gradwire_engine.runtime.kernels.matmul import TILE_ROWS, UNROLL
 
+_MAX_PACKED_ROWS = 4
 _STRIP_LANES = 8  # the smallest power of two that holds TILE_ROWS elements
 
 
@@ -105,29 +106,43 @@ class Tiles:
                 function.store(elements, target_column, i.index * bytes_per_row)
         function.finish()
 
+    def _panel_bytes_per_column(self, depth: Value) -> Value:
+        """A packed panel has room for whole squares of `lanes` rows."""
+        return ((depth + (self.lanes - 1)) & -self.lanes) * self.itemsize
+
     def _write_pack_rows(self, module: Module) -> None:
-        """Write the routine that packs a panel of a `b` whose rows are contiguous."""
+        """Write the routine that packs some panels of a `b` whose rows are contiguous.
+
+        It takes a few rows at a time across all the panels, so that both its reads and its writes are runs of lines.
+        """
         function = FunctionBuilder(module, "pack_rows", 6)
         target, source, step, _, depth, width = function.parameters
         last_offset = (width - 1) / self.lanes * self.vector_bytes
-        offsets = [last_offset.intrinsic("smin", j * self.vector_bytes) for j in range(self.vectors_per_panel)]
-        with function.loop(depth, target, source) as loop:
-            target_row, source_row = loop.carried
-            for j, offset in enumerate(offsets):
-                function.store(self._load(source_row, offset), target_row, j * self.vector_bytes)
-            loop.carried = [target_row + self.vectors_per_panel * self.vector_bytes, source_row + step]
+        row_bytes, per_column = self.vectors_per_panel * self.vector_bytes, self._panel_bytes_per_column(depth)
+        count = min(_MAX_PACKED_ROWS, self.lanes)
+        with function.loop(depth, step=count) as k:
+            rows = [source + (k.index + i).intrinsic("smin", depth - 1) * step for i in range(count)]
+            with function.loop(width, step=self.panel_columns) as j:
+                corner = target + j.index * per_column + k.index * row_bytes
+                for vector in range(self.vectors_per_panel):
+                    offset = (j.index * self.itemsize + vector * self.vector_bytes).intrinsic("smin", last_offset)
+                    for i, row in enumerate(rows):
+                        function.store(self._load(row, offset), corner, i * row_bytes + vector * self.vector_bytes)
         function.finish()
 
     def _write_pack_columns(self, module: Module) -> None:
-        """Write the routine that packs a panel of a `b` whose columns are contiguous, by transposing squares of it."""
+        """Write the routine that packs some panels of a `b` whose columns are contiguous, by transposing squares."""
         function = FunctionBuilder(module, "pack_columns", 6)
         target, source, _, column_stride, depth, width = function.parameters
         lanes, row_bytes = self.lanes, self.vectors_per_panel * self.vector_bytes
+        per_column = self._panel_bytes_per_column(depth)
         with function.loop(width, step=lanes) as j:
             starts = [source + (j.index + lane).intrinsic("smin", width - 1) * column_stride for lane in range(lanes)]
+            within = j.index & (self.panel_columns - 1)
+            top = target + (j.index - within) * per_column + within * self.itemsize
             with function.loop(depth, step=lanes) as k:
                 square = _transpose([self._load(start, k.index * self.itemsize) for start in starts])
-                corner = target + j.index * self.itemsize + k.index * row_bytes
+                corner = top + k.index * row_bytes
                 for row, vector in enumerate(square):
                     function.store(vector, corner, row * row_bytes)
         function.finish()

@@ -6,14 +6,13 @@ bounds on their errors.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from gradwire_engine.codegen.ir import FunctionBuilder, Term, Value
-from gradwire_engine.core.dtypes import Array
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747229615")
@@ -218,6 +217,12 @@ def cos(x: Value) -> Value:
     return _sine(x, 1, "cos")
 
 
+def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+    """Return the coefficients of the polynomial that interpolates a function at an interval's Chebyshev points."""
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
+    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
 _ERFC_END = 10.1  # where float32's erfc has become 0
 
 
@@ -225,11 +230,11 @@ _ERFC_END = 10.1  # where float32's erfc has become 0
 def _erfc_coefficients() -> list[float]:
     """Fit `erfc(x) * exp(x^2) / t` with a polynomial in `t - 0.6`, where `t = 2 / (2 + x)`."""
 
-    def scaled(points: Array) -> Array:
-        return np.array([math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2) / t for t in points + 0.6])
+    def scaled(shifted: float) -> float:
+        t = shifted + 0.6
+        return math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2) / t
 
-    fit = np.polynomial.Chebyshev.interpolate(scaled, 10, domain=[2 / (2 + _ERFC_END) - 0.6, 0.4])
-    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+    return _fit(scaled, 10, 2 / (2 + _ERFC_END) - 0.6, 0.4)
 
 
 def erfc(x: Value) -> Value:
@@ -244,3 +249,24 @@ def erfc(x: Value) -> Value:
     exp_of_rest = _polynomial(rest, [1 / math.factorial(k) for k in range(5)])
     tail = scaled * exp_of_rest * exp(-(head * head))
     return (x < 0).select(2 - tail, tail)
+
+
+_ERF_SWITCH, _ERF_END = 0.875, 4.0  # From the second on, float32's erf is 1.
+
+
+@functools.cache
+def _erf_coefficients() -> tuple[list[float], list[float]]:
+    """Fit `erf(x) / x - 1` with a polynomial in `x^2` below the switch, and `log(erfc(x))` in the distance above it."""
+    near = _fit(lambda square: math.erf(math.sqrt(square)) / math.sqrt(square) - 1, 5, 0, _ERF_SWITCH**2)
+    return near, _fit(lambda t: math.log(math.erfc(t + _ERF_SWITCH)), 9, 0, _ERF_END - _ERF_SWITCH)
+
+
+def erf(x: Value) -> Value:
+    if x.dtype == "float64":
+        return call_c_library("erf", x)
+    near, far = _erf_coefficients()
+    a = _at_most(_magnitude(x), _ERF_END)
+    n, q = _split_exponential(_polynomial(a - _ERF_SWITCH, far))
+    scale = _power_of_two(n - _FORMATS[x.dtype].bias, x)
+    result = (a < _ERF_SWITCH).select(_polynomial(a * a, near).fma(a, a), 1 - q.fma(scale, scale))
+    return result.intrinsic("copysign", x)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Set
 
 from gradwire_engine.codegen.loop_nest import KernelSpec
 from gradwire_engine.compiler.statements import Instruction, Label, Routine
@@ -10,50 +10,49 @@ from gradwire_engine.compiler.views import Buffer, View
 from gradwire_engine.core.memory import ALIGNMENT
 
 
-def plan_arena(instructions: Routine) -> tuple[dict[Buffer, int], int]:
-    """Return each buffer's offset in the arena, and the arena's size."""
-    uses = list(map(_arena_buffers, instructions))
+def plan_arena(instructions: Routine, sizes: Mapping[Buffer, int] | None = None) -> tuple[dict[Buffer, int], int]:
+    """Return each buffer's offset in the arena, and the arena's size. With `sizes`, place just so much of those."""
+    uses = [[view.buffer for view in (*x.writes, *x.reads) if view.buffer.base is None] for x in instructions]
+    if sizes is not None:
+        uses = [[buffer for buffer in buffers if buffer in sizes] for buffers in uses]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+    aligned = {buffer: _align(buffer.size if sizes is None else sizes[buffer]) for buffer in last_use}
     offsets: dict[Buffer, int] = {}
     allocator = _BestFitAllocator()
     for index, (instruction, buffers) in enumerate(zip(instructions, uses, strict=True)):
         dying = dict.fromkeys(buffer for buffer in buffers if last_use[buffer] == index)
-        reusable = _reusable_in_place(instruction, [buffer for buffer in dying if buffer in offsets])
-        for view in instruction.writes:
-            is_new = view.buffer.base is None and view.buffer not in offsets
+        reusable = _reusable_in_place(instruction, {buffer for buffer in dying if buffer in offsets})
+        for view in instruction.writes if reusable else ():
+            is_new = view.buffer in aligned and view.buffer not in offsets
             if is_new and (operand := reusable.pop(_layout(view), None)):
                 offsets[view.buffer] = offsets[operand]
                 del dying[operand]
         for buffer in buffers:
             if buffer not in offsets:
-                offsets[buffer] = allocator.allocate(_aligned_size(buffer))
+                offsets[buffer] = allocator.allocate(aligned[buffer])
         for buffer in dying:
-            allocator.free(offsets[buffer], _aligned_size(buffer))
+            allocator.free(offsets[buffer], aligned[buffer])
     return offsets, allocator.size
 
 
-def _arena_buffers(instruction: Instruction | Label) -> list[Buffer]:
-    return [view.buffer for view in (*instruction.writes, *instruction.reads) if view.buffer.base is None]
-
-
-def _reusable_in_place(instruction: Instruction | Label, dying: Sequence[Buffer]) -> dict[Hashable, Buffer]:
+def _reusable_in_place(instruction: Instruction | Label, dying: Set[Buffer]) -> dict[Hashable, Buffer]:
     """Return, by layout, the dying operands whose place a result with the same layout can take.
 
     That is safe in a generated kernel, because it loads each element before it stores it.
     """
-    if isinstance(instruction, Label) or not isinstance(instruction.kernel, KernelSpec):
+    if not dying or isinstance(instruction, Label) or not isinstance(instruction.kernel, KernelSpec):
         return {}
     uses = Counter(view.buffer for view in instruction.reads)
-    whole = (view for view in instruction.reads if view.is_whole_buffer and view not in instruction.writes)
-    return {_layout(view): view.buffer for view in whole if view.buffer in dying and uses[view.buffer] == 1}
+    last = (view for view in instruction.reads if view.buffer in dying and uses[view.buffer] == 1)
+    return {_layout(view): view.buffer for view in last if view.is_whole_buffer and view not in instruction.writes}
 
 
 def _layout(view: View) -> Hashable:
     return view.buffer.size, view.itemsize, view.shape, view.strides, view.offset
 
 
-def _aligned_size(buffer: Buffer) -> int:
-    return max(1, (buffer.size + ALIGNMENT - 1) // ALIGNMENT) * ALIGNMENT
+def _align(size: int) -> int:
+    return max(1, (size + ALIGNMENT - 1) // ALIGNMENT) * ALIGNMENT
 
 
 class _BestFitAllocator:

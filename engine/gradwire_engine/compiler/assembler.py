@@ -39,25 +39,33 @@ def assemble(
             instructions.append(entry)
             length += entry.length
     check_bytes(arena_size + sum(result.size for result in results.values()), "this call")
-    generated = get_kernels(i.kernel for i in instructions if isinstance(i.kernel, Spec))
-    kernels = [generated[i.kernel] if isinstance(i.kernel, Spec) else i.kernel for i in instructions]
+    everything = [inner for instruction in instructions for inner in (instruction, *instruction.body)]
+    generated = get_kernels(i.kernel for i in everything if isinstance(i.kernel, Spec))
+    kernels = {i: generated[i.kernel] if isinstance(i.kernel, Spec) else i.kernel for i in everything}
+    bytecode: list[int] = []
+
+    def encode(instruction: Instruction, bases: Mapping[Buffer, int]) -> None:
+        bytecode.extend(InstructionHeader(kernels[instruction].address, instruction.chunks, instruction.length))
+        for value in instruction.flat_arguments:
+            if not isinstance(value, View):
+                bytecode.append(value)
+            elif bases:
+                bytecode.extend((bases[value.buffer], value.offset * value.itemsize))
+            else:
+                offset = offsets.get(value.buffer, 0) + value.offset * value.itemsize
+                bytecode.extend((value.buffer.base or ARENA_BASE, offset))
+        for inner in instruction.body:
+            encode(inner, instruction.body_bases)
 
     state_bases = {array.base for array in inputs.values() if array.written}
-    bytecode: list[int] = []
     state_writes, failures = [], {}
-    for instruction, kernel in zip(instructions, kernels, strict=True):
+    for instruction in instructions:
         position = len(bytecode)
         if any(view.buffer.base in state_bases for view in instruction.writes):
             state_writes.append(position)
         if instruction.make_error:
             failures[position] = instruction.make_error
-        bytecode += InstructionHeader(kernel=kernel.address, chunks=instruction.chunks, length=instruction.length)
-        for value in instruction.flat_arguments:
-            if isinstance(value, View):
-                offset = offsets.get(value.buffer, 0) + value.offset * value.itemsize
-                bytecode += (value.buffer.base or ARENA_BASE, offset)
-            else:
-                bytecode.append(value)
+        encode(instruction, {})
         if instruction.target:
             bytecode[position + HEADER_WORDS] = label_positions[instruction.target] - len(bytecode)
 
@@ -66,7 +74,7 @@ def assemble(
         update_start=min(state_writes, default=len(bytecode)),
         repeat_start=next((position for label, position in label_positions.items() if label.is_repeat_start), 0),
         failures=failures,
-        kernels=[*kernels, *(instruction.program for instruction in instructions if instruction.program)],
+        kernels=[*kernels.values(), *(instruction.program for instruction in instructions if instruction.program)],
         inputs=inputs,
         results=results,
         base_count=base_count,

@@ -1,9 +1,11 @@
 """The lowering rules of the primitives with a body. Each body is in the bytecode once, between jumps."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from gradwire_engine.compiler.loop_fission import split_loop
 from gradwire_engine.compiler.lowering import Lowering, Subroutine, lower, new_result
+from gradwire_engine.compiler.matmul import pack_for_loop
 from gradwire_engine.compiler.parallel_map import is_parallel, lower_in_parallel
 from gradwire_engine.compiler.statements import ControlStatement, Instruction, Label, Part, Statement
 from gradwire_engine.compiler.views import Buffer, Source, View
@@ -24,6 +26,7 @@ _CHECKPOINT_BYTES = 8 << 20
 _MIN_CHECKPOINTS, _MAX_CHECKPOINTS = 12, 2048
 _MIN_ITERATIONS_TO_UNROLL = 16
 _MAX_NARROW_COLUMNS = 24
+_MAX_TINY_WEIGHT = 64
 
 
 @lower.register
@@ -44,8 +47,10 @@ def _lower_require(op: Require, lowering: Lowering, node: Node) -> Source:
 def _lower_scan(op: Scan, lowering: Lowering, node: Node) -> list[Source]:
     if is_parallel(op):
         return lower_in_parallel(op, lowering, node)
+    if split := split_loop(op, node.inputs):
+        return list(map(lowering.lower_instead, split))
     length = int(op.length)
-    initial, sequences, _ = op.split(node.inputs)
+    initial, sequences, invariants = op.split(node.inputs)
     state = _copy_state(lowering, initial)
     collected = [new_result(node, k) for k in range(len(state), len(node.outputs))]
     cursors: list[control.Cursor] = []
@@ -57,8 +62,9 @@ def _lower_scan(op: Scan, lowering: Lowering, node: Node) -> list[Source]:
         return _add_cursor(lowering, cursors, sequence)
 
     slices = [current_slice(lowering.view(x)) for x in sequences]
-    arguments = [*state, *slices, *_invariants(lowering, op, node, len(state) + len(slices))]
-    body, results = _start_body(lowering, op.body, arguments, repeats=length >= _MIN_ITERATIONS_TO_UNROLL)
+    packed = _pack_weights(lowering, op, node, len(state) + len(slices))
+    arguments = [*state, *slices, *(lowering.places[x] for x in invariants)]
+    body, results = _start_body(lowering, op.body, arguments, packed, repeats=length >= _MIN_ITERATIONS_TO_UNROLL)
     body.compute(results)
     pinned = {view.buffer for view in _views(arguments)}
     for x, sequence in zip(results[len(state) :], collected, strict=True):
@@ -74,15 +80,16 @@ def _lower_scan(op: Scan, lowering: Lowering, node: Node) -> list[Source]:
             control.end_iteration, control.EndIterationArgs(0, counter, moving), [*state, *collected], target=start
         ),
     ]
-    lowering.emit(ControlStatement("loop", parts, _views(arguments), [*state, *collected]))
+    lowering.emit(ControlStatement("loop", parts, [*_views(arguments), *packed.values()], [*state, *collected]))
     return [*state, *collected]
 
 
 @lower.register
 def _lower_while(op: While, lowering: Lowering, node: Node) -> list[Source]:
     state = _copy_state(lowering, node.inputs[: op.carry_count])
-    arguments = [*state, *_invariants(lowering, op, node, len(state))]
-    body, (*next_values, condition) = _start_body(lowering, op.body, arguments, repeats=True)
+    packed = _pack_weights(lowering, op, node, len(state))
+    arguments = [*state, *(lowering.places[x] for x in node.inputs[len(state) : len(op.body.parameters)])]
+    body, (*next_values, condition) = _start_body(lowering, op.body, arguments, packed, repeats=True)
     start, end = Label(), Label()
     body.compute([condition])
     leave = _jump_unless(body.view(condition), end)
@@ -90,7 +97,7 @@ def _lower_while(op: While, lowering: Lowering, node: Node) -> list[Source]:
     body.compute(next_values)
     body.overwrite(state, [body.places[x] for x in next_values])
     parts: list[Part] = [start, test, leave, body.statements, _jump(start), end]
-    lowering.emit(ControlStatement("while", parts, _views(arguments), state))
+    lowering.emit(ControlStatement("while", parts, [*_views(arguments), *packed.values()], state))
     return list(state)
 
 
@@ -99,10 +106,11 @@ def _lower_reverse_loop(op: ReverseLoop, lowering: Lowering, node: Node) -> list
     count = op.carry_count
     variables = _copy_state(lowering, node.inputs[: count + len(node.outputs)])
     state, adjoints = variables[:count], variables[count:]
-    arguments = [*variables, *_invariants(lowering, op, node, len(variables))]
+    packed = _pack_weights(lowering, op, node, len(variables))
+    arguments = [*variables, *(lowering.places[x] for x in node.inputs[len(variables) : len(op.body.parameters)])]
 
     def update(targets: Sequence[View], results: slice) -> list[Statement]:
-        body, values = _start_body(lowering, op.body, arguments, repeats=True)
+        body, values = _start_body(lowering, op.body, arguments, packed, repeats=True)
         body.compute(values[results])
         body.overwrite(targets, [body.places[x] for x in values[results]])
         return body.statements
@@ -145,9 +153,8 @@ def _lower_reverse_loop(op: ReverseLoop, lowering: Lowering, node: Node) -> list
         Instruction(control.pop_checkpoint, schedule, target=restore),
         end,
     ]
-    lowering.emit(
-        ControlStatement("reversed while", parts, _views(arguments), [*variables, *stacks, remaining, iterations])
-    )
+    written = [*variables, *stacks, remaining, iterations]
+    lowering.emit(ControlStatement("reversed while", parts, [*_views(arguments), *packed.values()], written))
     return list(adjoints)
 
 
@@ -233,10 +240,16 @@ def _lower_subroutine(function: Function, lowering: Lowering) -> Subroutine:
 
 
 def _start_body(
-    lowering: Lowering, function: Function, arguments: Sequence[Source], *, repeats: bool = False
+    lowering: Lowering,
+    function: Function,
+    arguments: Sequence[Source],
+    packed: Mapping[View, View] = {},
+    *,
+    repeats: bool = False,
 ) -> tuple[Lowering, list[Tensor]]:
     """Return a lowering for a function whose arguments are in these places, and its results, not yet computed."""
     body = lowering.start_body(repeats=repeats)
+    body.packed = packed
     variables = [Placeholder("", *parameter)() for parameter in function.parameters]
     body.places |= dict(zip(variables, arguments, strict=True))
     return body, function(*variables)
@@ -246,14 +259,13 @@ def _copy_state(lowering: Lowering, initial: Sequence[Tensor]) -> list[View]:
     return [lowering.assign("cast", lowering.new_state(x), lowering.places[x]) for x in initial]
 
 
-def _invariants(lowering: Lowering, op: Loop, node: Node, first: int) -> list[Source]:
-    """Return the places of the body's parameters from `first` on.
-
-    A weight is made contiguous here, so that it needs no transposing in each iteration.
-    """
-    weights = {inputs[1] for primitive, inputs, _ in op.body.equations if isinstance(primitive, MatMul)}
-    positions = range(first, len(op.body.parameters))
-    return [lowering.contiguous(node.inputs[k]) if k in weights else lowering.places[node.inputs[k]] for k in positions]
+def _pack_weights(lowering: Lowering, op: Loop, node: Node, first: int) -> dict[View, View]:
+    """Pack each of the body's parameters from `first` on that is a product's second operand, unless it is tiny."""
+    positions = dict.fromkeys(inputs[1] for primitive, inputs, _ in op.body.equations if isinstance(primitive, MatMul))
+    weights = [node.inputs[k] for k in positions if first <= k < len(op.body.parameters)]
+    large = [x for x in weights if isinstance(place := lowering.places[x], View) and place.elements > _MAX_TINY_WEIGHT]
+    packed = [pack_for_loop(lowering, x) for x in large]
+    return dict(zip(map(lowering.view, large), packed, strict=True))
 
 
 def _add_cursor(lowering: Lowering, cursors: list[control.Cursor], sequence: View) -> View:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from numba.extending import get_cython_function_address
 
+from gradwire_engine.compiler import small_linalg
 from gradwire_engine.compiler.chunks import count_chunks
 from gradwire_engine.compiler.lowering import Lowering, lower, new_result
 from gradwire_engine.compiler.statements import Instruction
@@ -228,8 +229,17 @@ def _count_lapack_chunks(matrices: int, operations_per_matrix: int) -> int:
     return count_chunks(matrices * operations_per_matrix / 8, matrices, usual=1)
 
 
+def _is_tiny(lowering: Lowering, node: Node) -> bool:
+    """Return whether a matrix, and each row of it with any right-hand sides, is small enough to unroll."""
+    shapes = [concrete_shape(x.shape) for x in node.inputs]
+    row_elements = math.prod(shapes[0][:-2]) * sum(shape[-1] for shape in shapes)
+    return shapes[0][-1] <= small_linalg.MAX_SIZE and lowering.is_small(max(row_elements, *map(math.prod, shapes)))
+
+
 @lower.register
 def _lower_solve(op: Solve, lowering: Lowering, node: Node) -> Source:
+    if _is_tiny(lowering, node):
+        return lowering.lower_instead(small_linalg.solve(node.inputs[0], node.inputs[1], op.lower))
     a, b = (_copy_column_major(lowering, x) for x in node.inputs)
     matrices, size, columns = math.prod(b.shape[:-2]), b.shape[-2], b.shape[-1]
     triangular = op.lower is not None
@@ -253,6 +263,8 @@ def _lower_solve(op: Solve, lowering: Lowering, node: Node) -> Source:
 
 @lower.register
 def _lower_cholesky(op: Cholesky, lowering: Lowering, node: Node) -> Source:
+    if _is_tiny(lowering, node):
+        return lowering.lower_instead(small_linalg.cholesky(node.inputs[0]))
     a = _copy_column_major(lowering, node.inputs[0])
     matrices, size = math.prod(a.shape[:-2]), a.shape[-1]
     chunks = _count_lapack_chunks(matrices, size**3)

@@ -23,24 +23,54 @@ from gradwire_engine.codegen.loop_nest import (
 from gradwire_engine.codegen.machine import VectorUnit
 from gradwire_engine.compiler.chunks import count_chunks
 from gradwire_engine.compiler.lowering import fill_instruction
-from gradwire_engine.compiler.statements import ArrayAssignment, Instruction
+from gradwire_engine.compiler.statements import Access, ArrayAssignment, Cut, DivisibleKernel, Instruction
 from gradwire_engine.compiler.views import Buffer, Source, View, may_overlap
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.runtime.kernels import basic
 
 _MIN_VECTORIZED_LENGTH = 4  # A shorter axis fills too little of a vector.
+_MIN_ELEMENTS_TO_TRANSPOSE, _MIN_ROWS_TO_TRANSPOSE = 1 << 13, 8
 _ROW_OVERHEAD_ELEMENTS = 24
 _COST_PER_OPERAND = 2
 _MIN_TERMS_PER_PARTIAL_RESULT = 16
 _CHUNK_ALIGNMENT_ELEMENTS = 64  # Chunks of a single row are whole vectors and whole cache lines.
 
 
-def lay_out_kernel(group: Sequence[ArrayAssignment], stored: Set[Buffer], vectors: VectorUnit) -> list[Instruction]:
-    """Return the instructions for a group. `stored` holds the buffers that are read outside it."""
+def lay_out_kernel(group: Sequence[ArrayAssignment], stored: Set[Buffer], vectors: VectorUnit) -> list[DivisibleKernel]:
+    """Return the kernel for a group, with any that copy its operands. `stored` holds the buffers read outside it."""
     body = _KernelBody(group, stored)
     views = _order_axes(body.operands, list(body.row_indices.values()))
     shape = views[0].shape
-    chunk_length = _choose_chunk_length(group, views, [views[operand] for operand in body.stores])
+    before: list[DivisibleKernel] = []
+    after: list[DivisibleKernel] = []
+    for operand, view in enumerate(views if len(shape) > 1 and math.prod(shape) >= _MIN_ELEMENTS_TO_TRANSPOSE else ()):
+        # An operand that every row gathers anew, or scatters to, is worth a contiguous copy.
+        is_target = operand in body.stores
+        if view.strides[0] or _stride_kind(view) != "strided" or view.picked_rows or shape[0] < _MIN_ROWS_TO_TRANSPOSE:
+            continue
+        if not (is_target and body.stores[operand][1].accumulates):
+            original = view._replace(shape=tuple(n if step else 1 for n, step in zip(shape, view.strides, strict=True)))
+            copy = View.fresh(original.shape, view.dtype)
+            views[operand] = copy.broadcast(shape)
+            target, source = (original, copy) if is_target else (copy, original)
+            assignment = ArrayAssignment("cast", target.squeeze(), [source.squeeze()])
+            (after if is_target else before).extend(lay_out_kernel([assignment], {target.buffer}, vectors))
+    stores = [Access(views[operand], 1) for operand in body.stores]
+    loads = [Access(view, 1) for operand, view in enumerate(views) if operand not in body.stores]
+    work, max_chunks = (_estimate_work(group, views), _max_chunks([x.view for x in stores])) if shape else (0, 1)
+
+    def cut(chunk_length: int | None) -> Cut:
+        if not chunk_length:
+            chunk_length = math.ceil(shape[0] / count_chunks(work, max_chunks)) if shape else 1
+            if len(shape) == 1:
+                chunk_length = math.ceil(chunk_length / _CHUNK_ALIGNMENT_ELEMENTS) * _CHUNK_ALIGNMENT_ELEMENTS
+        return _cut(body, list(views), chunk_length, vectors)
+
+    return [*before, DivisibleKernel("fused", loads, stores, shape[0] if shape else 1, work, max_chunks, cut), *after]
+
+
+def _cut(body: "_KernelBody", views: list[View], chunk_length: int, vectors: VectorUnit) -> Cut:
+    shape = views[0].shape
     chunks = math.ceil(shape[0] / chunk_length) if shape else 1
     chunk_strides = [view.strides[0] * chunk_length if shape else 0 for view in views]
 
@@ -63,7 +93,7 @@ def lay_out_kernel(group: Sequence[ArrayAssignment], stored: Set[Buffer], vector
     operands = tuple(OperandSpec(x.dtype, _stride_kind(x), body.row_indices.get(k)) for k, x in enumerate(views))
     spec = KernelSpec(len(shape), operands, tuple(body.ops), tuple(stores), vectors)
     arguments = LoopNestArgs(chunk_length, shape, list(map(_operand_arguments, views, chunk_strides)), body.numbers)
-    return [*before, Instruction(spec, arguments, [views[operand] for operand in body.stores], chunks), *after]
+    return Cut(before, Instruction(spec, arguments, [views[operand] for operand in body.stores], chunks), after)
 
 
 class _KernelBody:
@@ -138,17 +168,12 @@ def _order_axes(views: list[View], index_operands: Sequence[int]) -> list[View]:
     return [view._replace(shape=tuple(shape), strides=tuple([s[k] for s in strides])) for k, view in enumerate(views)]
 
 
-def _choose_chunk_length(group: Sequence[ArrayAssignment], views: Sequence[View], targets: Sequence[View]) -> int:
-    """Return how much of the first axis one chunk takes."""
+def _estimate_work(group: Sequence[ArrayAssignment], views: Sequence[View]) -> float:
     shape = views[0].shape
-    if not shape:
-        return 1
     cost = sum(elementwise_cost(assignment.function) for assignment in group) + _COST_PER_OPERAND * len(views)
     elements = math.prod(shape[:-1]) * (shape[-1] + _ROW_OVERHEAD_ELEMENTS)
     widest = max(view.itemsize for view in views if view.strides[-1] or view is views[-1])
-    chunks = count_chunks(cost * elements * (widest / 4), _max_chunks(targets))  # Costs are those of float32.
-    length = math.ceil(shape[0] / chunks)
-    return length if len(shape) > 1 else math.ceil(length / _CHUNK_ALIGNMENT_ELEMENTS) * _CHUNK_ALIGNMENT_ELEMENTS
+    return cost * elements * (widest / 4)  # Costs are those of float32.
 
 
 def _max_chunks(targets: Sequence[View]) -> int:

@@ -7,7 +7,7 @@ Each primitive has one rule, registered with `lower`. The rules here need no ker
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gradwire_engine.codegen.elementwise import get_code_generator
@@ -63,6 +63,8 @@ class Lowering:
         """Whether the code runs so often that small tensors are worth kernels for their very shapes."""
         self.statements: list[Statement] = []
         self.places: dict[Tensor, Source] = {}
+        self.packed: Mapping[View, View] = {}
+        """The weights that were packed for matrix products before the loop whose body this is."""
         self.subroutines: dict[Function, Subroutine] = outer.subroutines if outer else {}
         self._bases: Iterator[int] = outer._bases if outer else itertools.count(FIRST_FREE_BASE)
 
@@ -90,6 +92,11 @@ class Lowering:
             safepoint()
             place = lower(node.op, self, node)
             self.places.update(zip(node.outputs, place if isinstance(place, list) else [place], strict=True))
+
+    def lower_instead(self, tensor: Tensor) -> Source:
+        """Lower a tensor that a rule has built in other primitives, and return its place."""
+        self.compute([tensor])
+        return self.places[tensor]
 
     def emit(self, statement: Statement) -> None:
         self.statements.append(statement)

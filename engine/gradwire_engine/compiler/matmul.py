@@ -5,18 +5,24 @@
 
 import math
 
-from gradwire_engine.codegen.tiles import get_tiles
+from gradwire_engine.codegen.tiles import Tiles, get_tiles
 from gradwire_engine.compiler.chunks import count_chunks
 from gradwire_engine.compiler.lowering import Lowering, lower, new_result
-from gradwire_engine.compiler.statements import Instruction
+from gradwire_engine.compiler.statements import Access, Cut, DivisibleKernel, Instruction
 from gradwire_engine.compiler.views import Source, View
-from gradwire_engine.core.tensor import Node
+from gradwire_engine.core.tensor import Node, Tensor
 from gradwire_engine.primitives.reduction import MatMul
-from gradwire_engine.runtime.kernels.matmul import BLOCK_DEPTH, MAX_BLOCK_ROWS, TILE_ROWS, BatchAxis, MatmulArgs, matmul
+from gradwire_engine.runtime.kernels import matmul as kernels
+from gradwire_engine.runtime.kernels.matmul import BLOCK_DEPTH, MAX_BLOCK_ROWS, TILE_ROWS, BatchAxis
 
 _L1_CACHE_BYTES = 32 << 10
+_MIN_PACKED_STEP_BYTES = 256
 _USUAL_CHUNKS = 8
 _MIN_BLOCK_ROWS = 48
+_MIN_PIPELINED_ROWS, _MIN_PIPELINED_TRANSPOSED_ROWS = 24, 96
+_MAX_PIPELINED_B_BYTES = 128 << 10
+"""Each block of rows reads all of `b`, so a larger one would push the block's other data out of the cache."""
+_MIN_BLOCKS_TO_PACK_FIRST = 3
 _MAX_UNROLLED_PRODUCTS = 128
 
 
@@ -25,64 +31,136 @@ def _lower_matmul(op: MatMul, lowering: Lowering, node: Node) -> Source:
     a, b, c = lowering.view(node.inputs[0]), lowering.view(node.inputs[1]), new_result(node)
     if lowering.is_small(c.elements * a.shape[-1], _MAX_UNROLLED_PRODUCTS):
         return _multiply_and_sum(lowering, a, b, c)
-    if 1 not in b.strides[-2:]:
-        b = lowering.contiguous(node.inputs[1])
-    *batch, m, n = c.shape
-    k, itemsize = a.shape[-1], c.itemsize
-    a, b = a.broadcast((*batch, m, k)), b.broadcast((*batch, k, n))
-    tiles = get_tiles(c.dtype, lowering.vectors)
+    packed = lowering.packed.get(b)
+    b = b if packed else _packable(lowering, node.inputs[1])
+    lowering.emit(_Product(a, b, c, packed, get_tiles(c.dtype, lowering.vectors)).kernel())
+    return c
 
-    matrices, strips, panels = math.prod(batch), math.ceil(m / TILE_ROWS), math.ceil(n / tiles.panel_columns)
-    work = c.elements * k * itemsize / 8
-    wanted_blocks = math.ceil(count_chunks(work, matrices * panels * strips, _USUAL_CHUNKS) / matrices)
-    row_blocks = _count_row_blocks(m, n, strips, panels, wanted_blocks)
-    column_blocks = min(panels, math.ceil(wanted_blocks / row_blocks))
-    tasks = matrices * row_blocks * column_blocks
-    chunks = min(tasks, count_chunks(work, tasks * 2))
 
-    # Packing pays for an operand that is spread too widely for the cache, and that a block reads several times.
-    pack_a = pack_b = unrolled_tile = 0
-    if a.strides[-2] == 1 and _exceeds_cache(a, k_axis=-1) and panels > column_blocks:
-        pack_a = tiles.routines["pack_strips"]
-    if b.strides[-1] != 1:  # A tile loads rows of `b` as vectors, so this packing is not optional.
-        pack_b = tiles.routines["pack_columns"]
-    elif _exceeds_cache(b, k_axis=-2) and strips > 2 * row_blocks:
-        pack_b = tiles.routines["pack_rows"]
-    if pack_b and pack_a:
-        unrolled_tile = tiles.routines["unrolled_packed"]
-    elif pack_b and a.strides[-1] == 1:
-        unrolled_tile = tiles.routines["unrolled"]
+def pack_for_loop(lowering: Lowering, weight: Tensor) -> View:
+    """Pack a product's second operand now, so that no iteration of the loop that follows has to."""
+    b = _packable(lowering, weight)
+    instruction = _pack(b, get_tiles(b.dtype, lowering.vectors))
+    lowering.emit(instruction)
+    return instruction.writes[0]
 
-    arguments = MatmulArgs(
-        c=c,
-        a=a,
+
+def _packable(lowering: Lowering, b: Tensor) -> View:
+    return lowering.view(b) if 1 in lowering.view(b).strides[-2:] else lowering.contiguous(b)
+
+
+def _pack_routine(b: View, tiles: Tiles) -> int:
+    return tiles.routines["pack_rows" if b.strides[-1] == 1 else "pack_columns"]
+
+
+def _pack(b: View, tiles: Tiles) -> Instruction:
+    """Return an instruction that writes `b` as [..., panel, row, column]. A repeated matrix is packed once."""
+    *sizes, k, n = b.shape
+    batch = [size if stride else 1 for size, stride in zip(sizes, b.strides, strict=False)]
+    panels, depth = math.ceil(n / tiles.panel_columns), _round_up(k, tiles.lanes)
+    target = View.fresh((*batch, panels, depth, tiles.panel_columns), b.dtype)
+    chunks = count_chunks(target.elements * b.itemsize, math.prod(batch) * panels, _USUAL_CHUNKS)
+    arguments = kernels.PackArgs(
+        target=target,
         b=b,
-        m=m,
-        n=n,
         k=k,
-        a_row_stride=a.strides[-2] * itemsize,
-        a_k_stride=a.strides[-1] * itemsize,
-        b_k_stride=b.strides[-2] * itemsize,
-        b_column_stride=b.strides[-1] * itemsize,
-        itemsize=itemsize,
-        lanes=tiles.lanes,
+        n=n,
+        k_stride=b.strides[-2] * b.itemsize,
+        column_stride=b.strides[-1] * b.itemsize,
         panel_columns=tiles.panel_columns,
-        tiles=tiles.table_address,
-        unrolled_tile=unrolled_tile,
-        pack_a=pack_a,
-        pack_b=pack_b,
-        row_blocks=row_blocks,
-        column_blocks=column_blocks,
-        tasks=tasks,
+        panel_bytes=depth * tiles.panel_columns * b.itemsize,
+        routine=_pack_routine(b, tiles),
+        panels=math.prod(batch) * panels,
         chunks=chunks,
         batch_rank=len(batch),
-        batch_axes=[
-            BatchAxis(size, a_stride=a.strides[axis] * itemsize, b_stride=b.strides[axis] * itemsize)
-            for axis, size in enumerate(batch)
-        ],
+        batch_axes=[BatchAxis(size, 0, stride * b.itemsize) for size, stride in zip(batch, b.strides, strict=False)],
     )
-    lowering.emit(Instruction(matmul, arguments, [c], chunks))
-    return c
+    return Instruction(kernels.pack, arguments, [target], chunks)
+
+
+class _Product:
+    def __init__(self, a: View, b: View, c: View, packed: View | None, tiles: Tiles) -> None:
+        *batch, self._m, self._n = c.shape
+        self._batch, self._k = batch, a.shape[-1]
+        self._a, self._b = a.broadcast((*batch, self._m, self._k)), b.broadcast((*batch, self._k, self._n))
+        self._c, self._packed, self._tiles = c, packed, tiles
+        self._rows = c.elements // self._n
+        self._work = self._rows * _round_up(self._n, tiles.lanes) * self._k * c.itemsize / 8
+
+    def kernel(self) -> DivisibleKernel:
+        rank, a, b = len(self._batch), self._a, self._b
+        loads = [Access(a, rank + 1), Access(self._packed, 0) if self._packed else Access(b, rank)]
+        least_rows = _MIN_PIPELINED_TRANSPOSED_ROWS if a.strides[-2] == 1 else _MIN_PIPELINED_ROWS
+        is_small = self._k * self._n * b.itemsize <= _MAX_PIPELINED_B_BYTES
+        max_chunks = max(2, math.prod(self._batch), self._rows // least_rows) if is_small else 0
+        stores = [Access(self._c, rank + 1)]
+        return DivisibleKernel("matmul", loads, stores, self._rows, self._work, max_chunks, self._cut)
+
+    def _choose_blocks(self) -> tuple[int, int]:
+        """Return a chunk's rows, and the number of blocks of columns. Rows are cut first if the result is tall."""
+        m, matrices, panels = self._m, math.prod(self._batch), math.ceil(self._n / self._tiles.panel_columns)
+        if (chunks := count_chunks(self._work, matrices * 2)) <= matrices and (chunks == 1 or matrices > 1):
+            return m * math.ceil(matrices / chunks), 1
+        wanted = count_chunks(self._work, matrices * panels * math.ceil(m / TILE_ROWS), _USUAL_CHUNKS)
+        wanted = math.ceil(wanted / matrices)
+        row_blocks = min(wanted, math.ceil(m / MAX_BLOCK_ROWS))
+        if m >= self._n or panels < wanted:
+            row_blocks = min(wanted, max(2, m // _MIN_BLOCK_ROWS, wanted // panels))
+        row_blocks = 1 << (row_blocks.bit_length() - 1)
+        return _round_up(m / row_blocks, 2), min(panels, math.ceil(wanted / row_blocks))
+
+    def _cut(self, chunk_rows: int | None) -> Cut:
+        chunk_rows, column_blocks = (chunk_rows, 1) if chunk_rows else self._choose_blocks()
+        a, b, tiles, itemsize = self._a, self._b, self._tiles, self._c.itemsize
+        block_rows = min(chunk_rows, self._m, MAX_BLOCK_ROWS)
+        # Packing pays for an operand that is spread too widely for the cache, and that a block reads several times.
+        # A tile loads rows of `b` as vectors, so packing a transposed one is not optional.
+        is_wide = self._n > column_blocks * tiles.panel_columns
+        pack_a = a.strides[-2] == 1 and _exceeds_cache(a, k_axis=-1) and is_wide
+        pack_b = b.strides[-1] != 1 or (_exceeds_cache(b, k_axis=-2) and block_rows > TILE_ROWS)
+        before, packed = [], self._packed
+        if pack_b and not packed and chunk_rows < self._m and self._m >= _MIN_BLOCKS_TO_PACK_FIRST * block_rows:
+            before = [_pack(b, tiles)]
+            packed = before[0].writes[0]
+        unrolled_tile = 0
+        if (pack_b or packed) and (pack_a or a.strides[-1] == 1):
+            unrolled_tile = tiles.routines["unrolled_packed" if pack_a else "unrolled"]
+        b_strides = b.strides
+        if packed:
+            batch_strides = packed.broadcast((*self._batch, *packed.shape[-3:])).strides[:-3]
+            b_strides = (*batch_strides, tiles.panel_columns, packed.shape[-2])
+        panel_bytes = _round_up(min(self._k, BLOCK_DEPTH), tiles.lanes) * tiles.panel_columns * itemsize
+
+        arguments = kernels.MatmulArgs(
+            c=self._c,
+            a=a,
+            b=packed or b,
+            m=self._m,
+            n=self._n,
+            k=self._k,
+            a_row_stride=a.strides[-2] * itemsize,
+            a_k_stride=a.strides[-1] * itemsize,
+            b_k_stride=b_strides[-2] * itemsize,
+            b_column_stride=b_strides[-1] * itemsize,
+            itemsize=itemsize,
+            lanes=tiles.lanes,
+            panel_columns=tiles.panel_columns,
+            tiles=tiles.table_address,
+            unrolled_tile=unrolled_tile,
+            pack_a=tiles.routines["pack_strips"] if pack_a else 0,
+            pack_b=_pack_routine(b, tiles) if pack_b and not packed else 0,
+            group_columns=max(1, kernels.PACKED_PANELS_BYTES // panel_bytes) * tiles.panel_columns,
+            total_rows=self._rows,
+            chunk_rows=chunk_rows,
+            column_blocks=column_blocks,
+            batch_rank=len(self._batch),
+            batch_axes=[
+                BatchAxis(size, a_stride=a.strides[axis] * itemsize, b_stride=b_strides[axis] * itemsize)
+                for axis, size in enumerate(self._batch)
+            ],
+        )
+        chunks = math.ceil(self._rows / chunk_rows) * column_blocks
+        return Cut(before, Instruction(kernels.matmul, arguments, [self._c], chunks), [])
 
 
 def _multiply_and_sum(lowering: Lowering, a: View, b: View, c: View) -> View:
@@ -102,17 +180,11 @@ def _multiply_and_sum(lowering: Lowering, a: View, b: View, c: View) -> View:
     return c
 
 
-def _count_row_blocks(m: int, n: int, strips: int, panels: int, wanted_blocks: int) -> int:
-    """Cut the rows further if the result is tall, or has too few panels to give the wanted number of blocks."""
-    blocks = math.ceil(m / MAX_BLOCK_ROWS)
-    if m >= n or panels < wanted_blocks:
-        for_threads = min(wanted_blocks, max(2, m // _MIN_BLOCK_ROWS))
-        blocks = min(strips, max(blocks, for_threads))
-    if wanted_blocks > 1 and 1 < blocks < strips:
-        blocks += blocks % 2  # An even number is shared more evenly.
-    return blocks
+def _round_up(number: float, unit: int) -> int:
+    return math.ceil(number / unit) * unit
 
 
 def _exceeds_cache(x: View, k_axis: int) -> bool:
     """Return whether one block's steps along the inner axis span more than the first-level cache."""
-    return abs(x.strides[k_axis]) * x.itemsize * min(x.shape[k_axis], BLOCK_DEPTH) > _L1_CACHE_BYTES
+    step = abs(x.strides[k_axis]) * x.itemsize
+    return step >= _MIN_PACKED_STEP_BYTES and step * min(x.shape[k_axis], BLOCK_DEPTH) > _L1_CACHE_BYTES

@@ -6,6 +6,7 @@
 | Lower | `lowering.py` | Statements that read and write views of buffers |
 | Fuse | `fusion.py` | Groups of statements, each of which becomes one kernel |
 | Select instructions | `kernel_layout.py`, `unrolled_layout.py` | Calls to generated and fixed kernels |
+| Cut into chunks | `row_blocks.py` | Instructions, some of which take a block of rows through several kernels |
 | Assemble | `assembler.py` | A `Program`: bytecode, machine code, and the size of an arena |
 """
 
@@ -14,13 +15,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from gradwire_engine.codegen.machine import VectorUnit, host_vectors
-from gradwire_engine.compiler import control_flow, fixed_kernels, matmul  # noqa: F401 - They register lowering rules.
+from gradwire_engine.compiler import control_flow, fixed_kernels  # noqa: F401 - They register lowering rules.
 from gradwire_engine.compiler.assembler import assemble
 from gradwire_engine.compiler.fusion import Group, buffers_to_store, fuse, is_unrolled
 from gradwire_engine.compiler.kernel_layout import lay_out_kernel
 from gradwire_engine.compiler.lowering import Lowering
 from gradwire_engine.compiler.plan import Guard, Plan, ResultKey
 from gradwire_engine.compiler.program import ExternalArray, Program
+from gradwire_engine.compiler.row_blocks import Step, join_pipelines
 from gradwire_engine.compiler.statements import (
     ArrayAssignment,
     Barrier,
@@ -171,23 +173,28 @@ def _loop_inside_kernel(
 def _select_instructions(groups: Sequence[Group], vectors: VectorUnit, live_out: Sequence[View] = ()) -> Routine:
     """Turn fused groups into a flat list of kernel calls. `live_out` holds the views that are read after them."""
     stored = buffers_to_store(groups, live_out)
-    instructions: list[Instruction | Label] = []
+    steps: list[Step] = []
     for group in groups:
         match group[0]:
             case ArrayAssignment(is_unrolled=True):
-                instructions.append(lay_out_unrolled(cast(list[ArrayAssignment], group), stored, vectors))
+                steps.append(lay_out_unrolled(cast(list[ArrayAssignment], group), stored, vectors))
             case ArrayAssignment():
-                instructions += lay_out_kernel(cast(list[ArrayAssignment], group), stored, vectors)
-            case ControlStatement() as statement:
-                # Any part may run after any other, so what the whole reads or writes keeps its memory throughout.
-                instructions.append(Label(writes=statement.writes))
-                for part in _loop_inside_kernel(fuse_parts(statement), vectors):
-                    instructions += (
-                        _select_instructions(part.groups, vectors, part.live_out)
-                        if isinstance(part, FusedList)
-                        else [part]
-                    )
-                instructions.append(Label(statement.reads, statement.writes))
-            case Instruction() as instruction:
-                instructions.append(instruction)
+                steps += lay_out_kernel(cast(list[ArrayAssignment], group), stored, vectors)
+            case Barrier(reads=[]):
+                pass  # It has served to order the assignments, and the steps' own reads and writes order them.
+            case step:
+                steps.append(step)
+    instructions: list[Instruction | Label] = []
+    for found in join_pipelines(steps, live_out):
+        instructions += [found] if isinstance(found, Instruction) else _select_for_control(found, vectors)
     return instructions
+
+
+def _select_for_control(statement: ControlStatement, vectors: VectorUnit) -> Routine:
+    # Any part may run after any other, so what the whole reads or writes keeps its memory throughout.
+    instructions: list[Instruction | Label] = [Label(writes=statement.writes)]
+    for part in _loop_inside_kernel(fuse_parts(statement), vectors):
+        instructions += (
+            _select_instructions(part.groups, vectors, part.live_out) if isinstance(part, FusedList) else [part]
+        )
+    return [*instructions, Label(statement.reads, statement.writes)]

@@ -10,7 +10,7 @@ from gradwire_engine.compiler.fusion import Group, fuse
 from gradwire_engine.compiler.pipeline import FusedList, fuse_parts, lower_plan, select_routines
 from gradwire_engine.compiler.plan import Plan
 from gradwire_engine.compiler.program import Program
-from gradwire_engine.compiler.statements import ArrayAssignment, ControlStatement, Instruction, Label
+from gradwire_engine.compiler.statements import ArrayAssignment, ControlStatement, DivisibleKernel, Instruction, Label
 from gradwire_engine.compiler.views import Buffer, Source, View
 from gradwire_engine.core.sizes import format_shape
 from gradwire_engine.primitives.base import Literal, Placeholder
@@ -95,6 +95,8 @@ class _GroupPrinter:
                     yield from _indent(self._assignment(x) for x in group if isinstance(x, ArrayAssignment))
                 case Instruction(kernel=FixedKernel(name=name), reads=views):
                     yield f"{name}({self._sources(views)})"
+                case DivisibleKernel(name=name) as kernel:
+                    yield f"{name}({self._sources([*kernel.writes, *kernel.reads])})"
                 case ControlStatement() as statement:
                     yield f"{statement.name}:"
                     for part in fuse_parts(statement):
@@ -137,13 +139,15 @@ def _disassemble(program: Program, instructions: Sequence[Instruction], bases: M
     """Decode the program's own words. The instructions supply only the names of the kernels and their arguments."""
     words = iter(program.bytecode.tolist())
 
+    names = bases
+
     def decode_fields(record: Any) -> Iterator[str]:
         for (name, annotation), value in zip(type(record).__annotations__.items(), record, strict=True):
             yield decode(value) if _is_record(value) else f"{name}={decode(value, annotation)}"
 
     def decode(argument: Any, annotation: object = None) -> str:
         if isinstance(argument, View):
-            return f"{bases[next(words)]}+{next(words)}"
+            return f"{names[next(words)]}+{next(words)}"
         if _is_record(argument):
             return " ".join(decode_fields(argument))
         if isinstance(argument, list | tuple):
@@ -155,12 +159,19 @@ def _disassemble(program: Program, instructions: Sequence[Instruction], bases: M
             return "<address>"
         return str(word) if abs(word) < _MAX_DECIMAL else hex(word % 2**64)
 
-    position = 0
-    for instruction in instructions:
+    def describe(instruction: Instruction) -> tuple[str, InstructionHeader]:
         header = InstructionHeader(*(next(words) for _ in range(HEADER_WORDS)))
         name = instruction.kernel.name if isinstance(instruction.kernel, FixedKernel) else "fused"
         chunks = f" (in {header.chunks} chunks)" if header.chunks > 1 else ""
+        return f"{name}{chunks} {decode(instruction.arguments)}", header
+
+    position = 0
+    for instruction in instructions:
         if position == program.update_start:
             yield "update:"
-        yield f"{position:4}  {name}{chunks} {decode(instruction.arguments)}"
+        names = bases
+        text, header = describe(instruction)
+        yield f"{position:4}  {text}"
+        names = {k: f"arrays[{k}]" for k in instruction.body_bases.values()}
+        yield from (f"   |  {describe(inner)[0]}" for inner in instruction.body)
         position += header.length

@@ -32,6 +32,7 @@ _MAX_QUICK_RESULT_BYTES = 64 << 10
 
 _ALWAYS_PARALLEL_SECONDS = 1e-3
 _RUNS_PER_TRIAL = 64
+_MIN_BURST_PASSES = 64
 _EARLY_RUNS, _EARLY_RUNS_PER_TRIAL = 16, 4
 
 _MAX_IDLE_WORKSPACES = 4
@@ -73,7 +74,8 @@ class Program:
     """Whether any instruction has several chunks for threads to share."""
 
     def __post_init__(self) -> None:
-        self.timing = Timing()
+        self.timing, self.burst_timing = Timing(), Timing()
+        """A burst of many passes wakes the other threads only once, so they may pay for it and not for one pass."""
         self.bytecode_address, self.end = address(self.bytecode), len(self.bytecode)
         self._has_small_results = sum(result.size for result in self.results.values()) <= _MAX_QUICK_RESULT_BYTES
 
@@ -181,7 +183,8 @@ class Execution:
         except BusyError as out_of_memory:
             return out_of_memory
 
-        leading = pool.lead(threads) if pool and program.is_parallel and program.timing.choose_parallel() else _SERIAL
+        timing = program.burst_timing if self.passes >= _MIN_BURST_PASSES else program.timing
+        leading = pool.lead(threads) if pool and program.is_parallel and timing.choose_parallel() else _SERIAL
         with leading as (queue, workers):
             status = runner.run(
                 program.bytecode_address,
@@ -208,7 +211,7 @@ class Execution:
         if self.completed == self.passes:
             workspace.release()
         if status and start_position == self._position == 0:  # Only whole passes are timed.
-            program.timing.record((time.perf_counter() - start_time) / status, workers > 1)
+            timing.record((time.perf_counter() - start_time) / status, workers > 1)
         return None
 
     def native_call(self, arrays: Mapping[Any, Array]) -> Array:

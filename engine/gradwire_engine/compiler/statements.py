@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from gradwire_engine.codegen.kernel_cache import Spec
 from gradwire_engine.compiler.program import Program
-from gradwire_engine.compiler.views import Source, View
+from gradwire_engine.compiler.views import Buffer, Source, View
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.runtime.native import FixedKernel
 from gradwire_engine.runtime.runner import HEADER_WORDS
@@ -62,6 +62,10 @@ class Instruction:
     """For a kernel that can jump, where to. The assembler writes the distance into the first argument."""
     program: Program | None = None
     """For a kernel that runs a program of its own, that program."""
+    body: Sequence[Instruction] = ()
+    """For a pipeline, the instructions that follow it in the bytecode, and that it runs itself."""
+    body_bases: Mapping[Buffer, int] = field(default_factory=dict)
+    """Where those find each buffer in the base table that the pipeline gives them."""
     flat_arguments: list[View | int] = field(init=False)
     reads: Sequence[View] = field(init=False)
     length: int = field(init=False)
@@ -74,7 +78,7 @@ class Instruction:
             raise TypeError(f"the kernel takes {expected.__name__}, got {type(self.arguments).__name__}")
         self.flat_arguments = _flatten(self.arguments)
         self.reads = [value for value in self.flat_arguments if isinstance(value, View)]
-        self.length = HEADER_WORDS + len(self.flat_arguments) + len(self.reads)
+        self.length = HEADER_WORDS + len(self.flat_arguments) + len(self.reads) + sum(x.length for x in self.body)
 
 
 def _flatten(values: Iterable[Any]) -> list[View | int]:
@@ -85,6 +89,44 @@ def _flatten(values: Iterable[Any]) -> list[View | int]:
         else:
             flat.append(value)
     return flat
+
+
+class Access(NamedTuple):
+    """A view that a kernel uses. Its first `leading_axes` together count the kernel's rows, or groups of them."""
+
+    view: View
+    leading_axes: int
+
+
+class Cut(NamedTuple):
+    """A kernel's instruction for one size of chunk, with those that must run before all its chunks, and after them."""
+
+    before: Sequence[Instruction]
+    main: Instruction
+    after: Sequence[Instruction]
+
+
+@dataclass(eq=False)
+class DivisibleKernel:
+    """A kernel whose rows are independent, and which is not yet cut into chunks. So it can be part of a pipeline."""
+
+    name: str
+    loads: Sequence[Access]
+    stores: Sequence[Access]
+    rows: int
+    work: float
+    max_chunks: int
+    """The most chunks that suit it in a pipeline."""
+    cut: Callable[[int | None], Cut]
+    """Takes the rows of a chunk, or None to let the kernel choose."""
+
+    @property
+    def reads(self) -> list[View]:
+        return [access.view for access in self.loads]
+
+    @property
+    def writes(self) -> list[View]:
+        return [access.view for access in self.stores]
 
 
 @dataclass(eq=False)
@@ -123,7 +165,7 @@ class ControlStatement:
         return [*(view for part in self.parts if isinstance(part, Instruction) for view in part.reads), *self.captured]
 
 
-Statement: TypeAlias = ArrayAssignment | Instruction | Barrier | ControlStatement
+Statement: TypeAlias = ArrayAssignment | Instruction | DivisibleKernel | Barrier | ControlStatement
 Part: TypeAlias = Instruction | Label | list[Statement]
 Routine: TypeAlias = Sequence[Instruction | Label]
 """The main program or a subroutine, ready to be assembled."""

@@ -268,3 +268,4 @@ bitwise_and = Elementwise("and")
 bitwise_or = Elementwise("or")
 bitwise_xor = Elementwise("xor")
 invert = Elementwise("invert")
+shift_right = Elementwise("shift_right")  # of signed integers

@@ -34,6 +34,16 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
 
 
 @_intrinsic
+def address_of(_: Any, record: Any) -> Any:
+    """Return the address of a record among a kernel's arguments."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(arguments[0], _WORD)
+
+    return types.int64(record), generate
+
+
+@_intrinsic
 def call(_: Any, address: Any, arguments: Any) -> Any:
     """Call the machine code at an address with a tuple of int64 arguments, and return its int64 result."""
 

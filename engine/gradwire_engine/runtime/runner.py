@@ -25,7 +25,7 @@ class InstructionHeader(NamedTuple):
 
 
 HEADER_WORDS = len(InstructionHeader._fields)
-_KERNEL, _CHUNKS, _LENGTH = map(InstructionHeader._fields.index, ("kernel", "chunks", "length"))
+KERNEL, _CHUNKS, LENGTH = map(InstructionHeader._fields.index, ("kernel", "chunks", "length"))
 
 # The base table starts with the addresses of the arena and of the cancel flag. A kernel that runs a program needs that.
 ARENA_BASE, CANCEL_BASE, FIRST_FREE_BASE = range(3)
@@ -74,7 +74,7 @@ def _run_chunks(queue: int, workers: int, worker: int, scratch: int) -> int:
                 chunk = atomic_load(chunk_range + _RANGE_END) - left
                 if not _is_set(atomic_load(queue + _CANCEL_FLAG)):
                     arguments = instruction + WORD_BYTES * HEADER_WORDS
-                    call(pointer(instruction, np.int64)[_KERNEL], (arguments, bases, chunk, scratch))
+                    call(pointer(instruction, np.int64)[KERNEL], (arguments, bases, chunk, scratch))
                 finished += 1
     return finished
 
@@ -154,17 +154,17 @@ def run(
             cancel = cancel_flag if position < update_start else 0
             status = OK
             if chunks == 1:
-                status = call(words[position + _KERNEL], (arguments, bases, 0, scratch))
+                status = call(words[position + KERNEL], (arguments, bases, 0, scratch))
             elif workers > 1:
                 _run_in_parallel(queue, workers, bytecode + WORD_BYTES * position, chunks, bases, cancel, scratch)
             else:
                 for chunk in range(chunks):
                     if not _is_set(cancel):
-                        call(words[position + _KERNEL], (arguments, bases, chunk, scratch))
+                        call(words[position + KERNEL], (arguments, bases, chunk, scratch))
             if status == FAILED or _is_set(cancel):
                 report[POSITION] = position if status == FAILED else CANCELLED
                 return ~completed
-            position += words[position + _LENGTH] + status
+            position += words[position + LENGTH] + status
             effort += chunks * chunks
         position = 0
         for base in range(base_count):

@@ -56,6 +56,7 @@ StepFunction: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[
 _LONG_LOOP = 1024
 _MAX_RESIDUAL_BYTES, _MAX_LONG_LOOP_RESIDUAL_BYTES = 1 << 30, 64 << 20
 _MIN_CHECKPOINTED_LENGTH = 4
+_MAX_TINY_PRODUCTS = 64
 _RECOMPUTED = Reshape | Permute | Broadcast | Window | Composite | Literal
 """The backward loop computes these again, because that is cheaper than saving their results."""
 
@@ -332,7 +333,7 @@ class _SumOverIterations:
         self._deferred: list[Node] = []
         others = []
         for term in split_terms(cotangent):
-            is_product = isinstance(term.node.op, MatMul) and term.ndim == 2
+            is_product = isinstance(term.node.op, MatMul) and term.ndim == 2 and not _is_tiny(term.node)
             is_scatter = isinstance(term.node.op, Scatter) and term.shape[0] == 1
             if is_product or is_scatter:
                 self._deferred.append(term.node)
@@ -353,6 +354,11 @@ class _SumOverIterations:
             b_axis = 0 if isinstance(node.op, MatMul) else 1
             terms.append(node.op_as(Primitive)(_join_iterations(a, 1), _join_iterations(b, b_axis)))
         return add_terms(terms)
+
+
+def _is_tiny(product: Node) -> bool:
+    """Return whether a product costs less in the loop, where it is unrolled, than storing its operands would."""
+    return math.prod(concrete_shape((*product.outputs[0].shape, product.inputs[0].shape[-1]))) <= _MAX_TINY_PRODUCTS
 
 
 def scan(

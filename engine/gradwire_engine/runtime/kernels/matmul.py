@@ -16,7 +16,8 @@ BLOCK_DEPTH = 256
 TILE_ROWS = 6
 UNROLL = 4
 MAX_BLOCK_ROWS = 192
-_PACKED_PANEL_BYTES = 128 << 10  # The scratch memory holds a packed panel of `b`, and then the packed strips of `a`.
+PACKED_PANELS_BYTES = 128 << 10  # The scratch memory holds some packed panels of `b`, and then the strips of `a`.
+_MIN_EFFICIENT_ROWS = 4  # A lower tile has too few sums to keep the processor's multipliers busy.
 
 
 class BatchAxis(NamedTuple):
@@ -38,6 +39,7 @@ class MatmulArgs(NamedTuple):
     a_k_stride: int
     b_k_stride: int
     b_column_stride: int
+    """If `b` is packed already, this is the distance between panels divided by their width."""
     itemsize: int
     lanes: int
     panel_columns: int
@@ -47,11 +49,12 @@ class MatmulArgs(NamedTuple):
     """A faster tile of full size. This routine and the next two are 0 if they are not to be used."""
     pack_a: Address
     pack_b: Address
-    row_blocks: int
+    group_columns: int
+    """How many columns a strip crosses before the next strip starts. Their panels are packed together."""
+    total_rows: int
+    """The rows of all matrices in the batch. A chunk computes `chunk_rows` of them, in one block of columns."""
+    chunk_rows: int
     column_blocks: int
-    tasks: int
-    """A task computes one block of rows and columns of one matrix in the batch."""
-    chunks: int
     batch_rank: int
     batch_axes: Sequence[BatchAxis]
 
@@ -59,50 +62,100 @@ class MatmulArgs(NamedTuple):
 @native
 def _multiply_block(args: MatmulArgs, c: int, a: int, b: int, rows: int, columns: int, scratch: int) -> None:
     itemsize, lanes, panel_columns = args.itemsize, args.lanes, args.panel_columns
-    tiles = pointer(args.tiles, np.int64)
-    c_row = args.n * itemsize
+    tiles, c_row = pointer(args.tiles, np.int64), args.n * itemsize
     for k in range(0, args.k, BLOCK_DEPTH):
         depth = min(BLOCK_DEPTH, args.k - k)
         strips, a_row, a_step = a + k * args.a_k_stride, args.a_row_stride, args.a_k_stride
-        strip_stride = TILE_ROWS * a_row
+        strip_row = a_row
         if args.pack_a:
-            call(args.pack_a, (scratch + _PACKED_PANEL_BYTES, strips, a_step, depth, rows))
-            strips, a_row, a_step = scratch + _PACKED_PANEL_BYTES, itemsize, TILE_ROWS * itemsize
-            strip_stride = (depth + 1) * a_step
-        for j in range(0, columns, panel_columns):
-            width = min(panel_columns, columns - j)
-            panel, b_step = b + k * args.b_k_stride + j * args.b_column_stride, args.b_k_stride
+            call(args.pack_a, (scratch + PACKED_PANELS_BYTES, strips, a_step, depth, rows))
+            strips, a_row, a_step = scratch + PACKED_PANELS_BYTES, itemsize, TILE_ROWS * itemsize
+            strip_row = (depth + 1) * itemsize
+        unrolled_tile = args.unrolled_tile if depth % UNROLL == 0 else 0
+        for left in range(0, columns, args.group_columns):
+            group = min(args.group_columns, columns - left)
+            panels = b + k * args.b_k_stride + left * args.b_column_stride
+            b_step, b_column = args.b_k_stride, args.b_column_stride
             if args.pack_b:
-                call(args.pack_b, (scratch, panel, b_step, args.b_column_stride, depth, width))
-                panel, b_step = scratch, panel_columns * itemsize
-            by_height = (width - 1) // lanes * TILE_ROWS - 1  # Adding a height gives the index of a tile this wide.
-            can_unroll = args.unrolled_tile and width > panel_columns - lanes and depth % UNROLL == 0
-            full_tile = args.unrolled_tile if can_unroll else tiles[by_height + TILE_ROWS]
-            strip = strips
-            for i in range(0, rows, TILE_ROWS):
-                tile = full_tile if rows - i >= TILE_ROWS else tiles[by_height + rows - i]
-                call(tile, (c + i * c_row + j * itemsize, c_row, strip, a_row, a_step, panel, b_step, depth, width, k))
-                strip += strip_stride
+                call(args.pack_b, (scratch, panels, b_step, b_column, depth, group))
+                panels, b_step, b_column = scratch, panel_columns * itemsize, -(-depth // lanes) * lanes * itemsize
+            last = (group - 1) // panel_columns * panel_columns
+            last_tiles = (group - last - 1) // lanes * TILE_ROWS - 1  # Adding a height gives a tile's index.
+            full_tiles = (panel_columns // lanes - 1) * TILE_ROWS - 1
+            top = 0
+            while top < rows:
+                height = min(TILE_ROWS, rows - top)
+                if TILE_ROWS < rows - top <= 2 * _MIN_EFFICIENT_ROWS and not args.pack_a:
+                    height = _MIN_EFFICIENT_ROWS
+                strip, corner = strips + top * strip_row, c + top * c_row + left * itemsize
+                for j in range(0, group, panel_columns):
+                    index = (last_tiles if j == last else full_tiles) + height
+                    tile = unrolled_tile if unrolled_tile and index == full_tiles + TILE_ROWS else tiles[index]
+                    panel, width = panels + j * b_column, min(panel_columns, group - j)
+                    call(tile, (corner + j * itemsize, c_row, strip, a_row, a_step, panel, b_step, depth, width, k))
+                top += height
 
 
 @FixedKernel
 def matmul(args: MatmulArgs, bases: Pointer, chunk: int, scratch: int) -> int:
-    m, n, itemsize, panel_columns = args.m, args.n, args.itemsize, args.panel_columns
-    row_blocks, column_blocks = args.row_blocks, args.column_blocks
-    strips, panels = (m + TILE_ROWS - 1) // TILE_ROWS, (n + panel_columns - 1) // panel_columns
-    first, end = chunk_range(chunk, args.chunks, args.tasks)
-    for task in range(first, end):
-        matrix, block = divmod(task, row_blocks * column_blocks)
-        c = locate(args.c, bases) + matrix * m * n * itemsize
-        a, b = locate(args.a, bases), locate(args.b, bases)
+    m, n, panel_columns = args.m, args.n, args.panel_columns
+    row_chunk, column_block = divmod(chunk, args.column_blocks)
+    first_panel, end_panel = chunk_range(column_block, args.column_blocks, -(-n // panel_columns))
+    left = first_panel * panel_columns
+    columns = min(end_panel * panel_columns, n) - left
+    row = row_chunk * args.chunk_rows
+    end = min(row + args.chunk_rows, args.total_rows)
+    while row < end:
+        matrix, top = divmod(row, m)
+        rows = min(m - top, end - row)
+        if rows > MAX_BLOCK_ROWS:
+            blocks = -(-rows // MAX_BLOCK_ROWS)
+            rows = -(-rows // (blocks * TILE_ROWS)) * TILE_ROWS
+        a = locate(args.a, bases) + top * args.a_row_stride
+        b = locate(args.b, bases) + left * args.b_column_stride
         for axis in range(args.batch_rank - 1, -1, -1):
             matrix, index = divmod(matrix, args.batch_axes[axis].size)
             a += index * args.batch_axes[axis].a_stride
             b += index * args.batch_axes[axis].b_stride
-        first_strip, end_strip = chunk_range(block // column_blocks, row_blocks, strips)
-        first_panel, end_panel = chunk_range(block % column_blocks, column_blocks, panels)
-        top, left = first_strip * TILE_ROWS, first_panel * panel_columns
-        rows, columns = min(end_strip * TILE_ROWS, m) - top, min(end_panel * panel_columns, n) - left
-        c += (top * n + left) * itemsize
-        _multiply_block(args, c, a + top * args.a_row_stride, b + left * args.b_column_stride, rows, columns, scratch)
+        _multiply_block(args, locate(args.c, bases) + (row * n + left) * args.itemsize, a, b, rows, columns, scratch)
+        row += rows
+    return OK
+
+
+class PackArgs(NamedTuple):
+    """Packs all panels of some matrices, each of which has `k` rows and `n` columns. Strides are in bytes."""
+
+    target: ArrayRef
+    b: ArrayRef
+    k: int
+    n: int
+    k_stride: int
+    column_stride: int
+    panel_columns: int
+    panel_bytes: int
+    routine: Address
+    panels: int
+    """The panels of all matrices, which the chunks share."""
+    chunks: int
+    batch_rank: int
+    batch_axes: Sequence[BatchAxis]
+
+
+@FixedKernel
+def pack(args: PackArgs, bases: Pointer, chunk: int, scratch: int) -> int:
+    panels_per_matrix = -(-args.n // args.panel_columns)
+    panel, end = chunk_range(chunk, args.chunks, args.panels)
+    while panel < end:
+        matrix, first = divmod(panel, panels_per_matrix)
+        count, left = min(panels_per_matrix - first, end - panel), first * args.panel_columns
+        b = locate(args.b, bases) + left * args.column_stride
+        for axis in range(args.batch_rank - 1, -1, -1):
+            matrix, index = divmod(matrix, args.batch_axes[axis].size)
+            b += index * args.batch_axes[axis].b_stride
+        target, columns = (
+            locate(args.target, bases) + panel * args.panel_bytes,
+            min(count * args.panel_columns, args.n - left),
+        )
+        call(args.routine, (target, b, args.k_stride, args.column_stride, args.k, columns))
+        panel += count
     return OK

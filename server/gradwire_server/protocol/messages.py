@@ -126,13 +126,13 @@ class SessionInfo(SessionSummary):
 class SessionPage(ReplySchema):
     sessions: list[SessionSummary]
     total: int | None = None
-    """How many sessions all pages have."""
-    offset: int = 0
+    """With `search`, how many sessions all pages have."""
+    offset: int | None = None
     """How many of them come before this page."""
     next: str | None = None
     """Present if there are more sessions. Pass it as `after` to get the next page."""
     previous: str | None = None
-    """Present if there are earlier sessions. Pass it as `after` to get the page before."""
+    """With `search`, present if there are earlier sessions. Pass it as `after` to get the page before."""
 
 
 class Assignment(StrictSchema):

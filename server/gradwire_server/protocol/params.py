@@ -33,8 +33,8 @@ class RestoreParams(UrlParams, SessionOptions):
 class PageParams(UrlParams):
     limit: Annotated[int, Field(ge=1, le=1000)] = 100
     after: str = ""
-    search: str = ""
-    """List only the sessions whose ids contain this text, in any case."""
+    search: str | None = None
+    """List only the sessions whose ids contain this text, in any case, and say where the page lies among them."""
 
 
 class SkipParams(UrlParams):

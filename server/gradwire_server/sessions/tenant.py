@@ -57,19 +57,19 @@ class Tenant:
     def sessions(self) -> list[Session]:
         return list(self._sessions.values())
 
-    def page(self, after: str, limit: int, search: str) -> m.SessionPage:
+    def page(self, after: str, limit: int, search: str | None) -> m.SessionPage:
         """Return up to `limit` sessions whose ids contain `search` and come after `after`, in order."""
-        ids = sorted(key for key in self._ids() if search.lower() in key.lower())
+        ids = sorted(key for key in self._ids() if (search or "").lower() in key.lower())
         start = bisect.bisect(ids, after)
         shown = ids[start : start + limit]
         found = self._summaries(shown)
-        return m.SessionPage(
-            sessions=[found[key] for key in shown if key in found],
-            total=len(ids),
-            offset=start,
-            next=shown[-1] if start + limit < len(ids) else None,
-            previous=None if start == 0 else ids[start - limit - 1] if start > limit else "",
+        page = m.SessionPage(
+            sessions=[found[key] for key in shown if key in found], next=shown[-1] if start + limit < len(ids) else None
         )
+        if search is None:
+            return page
+        previous = None if start == 0 else ids[start - limit - 1] if start > limit else ""
+        return page.model_copy(update={"total": len(ids), "offset": start, "previous": previous})
 
     def open(
         self, preconditions: Preconditions, options: m.SessionOptions, build_model: Callable[[], Model]

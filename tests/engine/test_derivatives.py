@@ -2,15 +2,16 @@
 
 from functools import partial
 
+import mpmath
 import numpy as np
 import pytest
 
 from gradwire_engine.core.errors import GraphError, NonFiniteError
 from gradwire_engine.model.derivatives import JacobianQuery, jacobian, jacobian_blocks
-from gradwire_engine.model.execution import get_program
+from gradwire_engine.model.execution import explain, get_program
 from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.finite_differences import check_gradients
-from gradwire_engine.model.queries import backward, forward
+from gradwire_engine.model.queries import ForwardQuery, backward, forward
 from gradwire_engine.model.settings import CallSettings
 from gradwire_engine.model.steps import step
 from gradwire_engine.nn.optimizers import SGD
@@ -133,3 +134,22 @@ def test_odeint_is_of_fourth_order_and_has_derivatives():
     answer = jacobian_blocks(oscillator(200), "y", ["k"], Feed(), outputs=["ode.s"])
     assert_close(answer.blocks["k"], times * np.cos(2 * times), 1e-8)
     assert_close(answer.values["ode.s"], times**2 / 2)
+
+
+@pytest.mark.parametrize(
+    "formula", ["exp(-x^2/2) * sin(3*x) / (1 + x^2)", "log(1 + x) * tanh(x) + sqrt(x)", "x^x / atan(2*x)"]
+)
+def test_derivatives_of_high_order_are_right_and_stay_small(formula):
+    orders = {f"d{k + 1}": f"grad(sum(d{k}), x)" for k in range(8)}
+    model = build_model("d8", {"x": np.array([0.3, 0.5])}, nodes=formulas(d0=formula, **orders))
+    function = eval(f"lambda x: {formula.replace('^', '**')}", dict(vars(mpmath)))
+    with mpmath.workdps(40):
+        exact = [mpmath.diff(function, x, 8) for x in (0.3, 0.5)]
+    assert_close(forward(model, ["y"], Feed())["y"], exact, 1e-9)
+    assert explain(model, ForwardQuery(("y",)), Feed()).primitives.count("\n") < 5000
+
+
+def test_a_second_derivative_does_not_come_to_depend_on_an_equal_node():
+    """`c` equals the slope of `s`, but only the product `c * s` uses it."""
+    nodes = formulas(c="cos(x)", s="sin(x)", first="grad(c * s, x)", second="grad(first, x)")
+    assert_close(forward(build_model("grad(second, c)", {"x": 0.4}, nodes=nodes), ["y"], Feed())["y"], -np.sin(0.4))

@@ -90,8 +90,11 @@ class Lowering:
         """Lower the nodes that these tensors need, except those that have been lowered already."""
         for node in toposort(tensors, stop=lambda node: node.outputs[0] in self.places):
             safepoint()
-            place = lower(node.op, self, node)
-            self.places.update(zip(node.outputs, place if isinstance(place, list) else [place], strict=True))
+            place = _find_rule(type(node.op))(node.op, self, node)
+            if isinstance(place, list):
+                self.places.update(zip(node.outputs, place, strict=True))
+            else:
+                self.places[node.outputs[0]] = place
 
     def lower_instead(self, tensor: Tensor) -> Source:
         """Lower a tensor that a rule has built in other primitives, and return its place."""
@@ -112,10 +115,10 @@ class Lowering:
         max_unrolled: int = _MAX_UNROLLED_ELEMENTS,
     ) -> View:
         """Emit an `ArrayAssignment` whose sources are broadcast to the target, and return the target."""
-        if target.elements:
+        if elements := target.elements:
             views = [x.broadcast(target.shape).squeeze() if isinstance(x, View) else x for x in sources]
             assignment = ArrayAssignment(function, target.squeeze(), views, combiner, accumulates, is_disjoint_part)
-            assignment.is_unrolled = self.is_small(target.elements, max_unrolled) and not assignment.row_indices
+            assignment.is_unrolled = self.is_small(elements, max_unrolled) and not assignment.row_indices
             self.emit(assignment)
         return target
 
@@ -206,6 +209,9 @@ def new_result(node: Node, index: int = 0) -> View:
 def lower(op: object, lowering: Lowering, node: Node) -> Source | list[Source]:
     """Emit the statements that compute a node, and return the place of its result, or a list for several results."""
     raise NotImplementedError(f"the primitive {op!r} has no lowering rule; register one with `@lower.register`")
+
+
+_find_rule = functools.cache(lower.dispatch)
 
 
 @lower.register

@@ -14,7 +14,7 @@ from gradwire_engine.runtime.native import FixedKernel
 from gradwire_engine.runtime.runner import HEADER_WORDS
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ArrayAssignment:
     """`target = function(*sources)`, element by element. All the views have one shape, with no axis of size 1.
 
@@ -32,20 +32,16 @@ class ArrayAssignment:
     """Whether the target is a part of its buffer that no other part writes, so that the parts need no order."""
     is_unrolled: bool = False
     """Whether it becomes scalar code. Then it fuses with others of its kind, whatever their shapes and views."""
+    reads: list[View] = field(init=False)
+    writes: list[View] = field(init=False)
+    row_indices: list[View] = field(init=False)
+    """The indices by which its views pick rows. They must be in memory before the kernel starts."""
 
-    @property
-    def reads(self) -> list[View]:
-        return [source for source in self.sources if isinstance(source, View)] + self.row_indices
-
-    @property
-    def row_indices(self) -> list[View]:
-        """The indices by which its views pick rows. They must be in memory before the kernel starts."""
-        views = (*self.sources, self.target)
-        return [view.picked_rows.indices for view in views if isinstance(view, View) and view.picked_rows]
-
-    @property
-    def writes(self) -> list[View]:
-        return [self.target]
+    def __post_init__(self) -> None:
+        views = [source for source in self.sources if isinstance(source, View)]
+        self.writes = [self.target]
+        self.row_indices = [view.picked_rows.indices for view in views + self.writes if view.picked_rows]
+        self.reads = views + self.row_indices
 
 
 @dataclass(eq=False)
@@ -84,10 +80,10 @@ class Instruction:
 def _flatten(values: Iterable[Any]) -> list[View | int]:
     flat: list[View | int] = []
     for value in values:
-        if isinstance(value, (tuple, list)) and not isinstance(value, View):
-            flat += _flatten(value)
-        else:
+        if type(value) is int or isinstance(value, View) or not isinstance(value, (tuple, list)):
             flat.append(value)
+        else:
+            flat += _flatten(value)
     return flat
 
 
@@ -120,13 +116,9 @@ class DivisibleKernel:
     cut: Callable[[int | None], Cut]
     """Takes the rows of a chunk, or None to let the kernel choose."""
 
-    @property
-    def reads(self) -> list[View]:
-        return [access.view for access in self.loads]
-
-    @property
-    def writes(self) -> list[View]:
-        return [access.view for access in self.stores]
+    def __post_init__(self) -> None:
+        self.reads = [access.view for access in self.loads]
+        self.writes = [access.view for access in self.stores]
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from gradwire_engine.primitives.base import Literal
 from gradwire_engine.primitives.layout import Window
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     size: int
     """The size in bytes."""
@@ -116,6 +117,7 @@ Source: TypeAlias = View | Literal
 """Where a tensor's values are: in memory, or in one number that stands for every element."""
 
 
+@functools.lru_cache(1024)
 def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 

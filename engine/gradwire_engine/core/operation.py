@@ -8,7 +8,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints
 
 import numpy as np
@@ -169,7 +169,7 @@ class RecordedCall(RecordedOp):
         self.node_name = scope.node_name
         self.ordinal = scope.call_count
         scope.call_count += 1
-        with use_scope(replace(scope, phase="checking", used_sizes=self.sizes, variables=self.variables)):
+        with use_scope(scope.derive(phase="checking", used_sizes=self.sizes, variables=self.variables)):
             result = self._run_body(self.arguments)
         self.result_type = type(result)
         inputs = [argument for argument in self.arguments if isinstance(argument, Tensor)]

@@ -4,10 +4,9 @@ It is held in a context variable, because an op is called as `a + b` and so can 
 """
 
 from collections import ChainMap, Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Mapping, MutableMapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gradwire_engine.core.dtypes import FloatType
@@ -84,12 +83,18 @@ class Scope:
     inlined_equations: Counter[Hashable] = field(default_factory=Counter)
     """How much each of those has added to the program so far."""
 
+    def derive(self, **changes: Any) -> "Scope":
+        """Return a copy with some changes. Each node needs two, and `dataclasses.replace` takes ten times as long."""
+        scope = object.__new__(Scope)
+        scope.__dict__ = self.__dict__ | changes
+        return scope
+
     def enter_body(self, **changes: Any) -> "Scope":
         """Return the scope for a body or a branch. It sees all that is expanded here, and adds nothing to that."""
         if self.depth >= MAX_BODY_DEPTH:
             raise GraphError(f"functions, branches and loops nest at most {MAX_BODY_DEPTH} deep", code="too_deep")
-        return replace(
-            self, depth=self.depth + 1, expanded=_child(self.expanded), updates=_child(self.updates), **changes
+        return self.derive(
+            depth=self.depth + 1, expanded=_child(self.expanded), updates=_child(self.updates), **changes
         )
 
     @property
@@ -128,10 +133,15 @@ def current_scope() -> Scope:
     return _current.get() or Scope()
 
 
-@contextmanager
-def use_scope(scope: Scope) -> Iterator[Scope]:
-    token = _current.set(scope)
-    try:
-        yield scope
-    finally:
-        _current.reset(token)
+class use_scope:
+    """A context manager that makes a scope the current one. `contextmanager` would be slower."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> Scope:
+        self._outer = _current.set(self._scope)
+        return self._scope
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._outer)

@@ -89,7 +89,7 @@ UNKNOWN = NamedSize("?")
 
 def concrete_shape(shape: Sequence[Size]) -> tuple[int, ...]:
     """Tell the type checker that this is the shape of a tensor in a program, where every size is a whole number."""
-    return cast(tuple[int, ...], shape)
+    return cast("tuple[int, ...]", shape)
 
 
 def evaluate_size(text: str, value_of: Callable[[str], Size] = NamedSize) -> Size:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import EllipsisType, ModuleType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeAlias, TypeVar, Union
@@ -350,8 +351,8 @@ def toposort(tensors: Iterable[Tensor], *, stop: Callable[[Node], bool] | None =
         node = pending.pop()
         if node not in seen and not (stop and stop(node)):
             seen.add(node)
-            pending.extend([tensor.node for tensor in node.inputs])
-    return sorted(seen, key=lambda node: node.serial)
+            pending += [tensor.node for tensor in node.inputs]
+    return sorted(seen, key=operator.attrgetter("serial"))
 
 
 def ancestors(y: Tensor, since: int = 0) -> set[Tensor]:

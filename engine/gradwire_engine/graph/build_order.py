@@ -1,7 +1,6 @@
 """Builds declarations in topological order, since a document may list its nodes in any order."""
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
 
 from gradwire_engine.core.context import require_blocking
 from gradwire_engine.core.errors import GraphError, errors_at, quote
@@ -18,7 +17,7 @@ def build_all(declarations: Sequence[Declaration], namespace: Namespace) -> None
     namespace.pending_names = [declaration.name for declaration in declarations]
     for declaration in _sort_topologically(declarations, namespace.own_results):
         require_blocking()
-        with errors_at(declaration.name), use_scope(replace(scope, node_name=declaration.name, call_count=0)):
+        with errors_at(declaration.name), use_scope(scope.derive(node_name=declaration.name, call_count=0)):
             declaration.build(namespace)
 
 

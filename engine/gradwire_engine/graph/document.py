@@ -1,6 +1,7 @@
 """Reads untrusted JSON nodes: checks what all nodes have in common, and picks each one's `Declaration` by its op."""
 
 import difflib
+import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -99,5 +100,10 @@ def _check_fits_json(fields: NodeFields, is_leaf: bool) -> None:
 
 def _misspelling_hint(expected: str, fields: NodeFields) -> str:
     """Return the end of a message that points to a field which resembles the missing one, or "" if none does."""
-    near = difflib.get_close_matches(expected, [key.lower()[:100] for key in fields], n=1, cutoff=0.7)
+    near = _find_near_miss(expected, *[key.lower()[:100] for key in fields])
     return f"; the field {near[0]!r} is unknown{suggestion(expected, [expected])}" if near else ""
+
+
+@functools.lru_cache(16)  # Every leaf and formula is checked for a misspelling of "inputs".
+def _find_near_miss(expected: str, *keys: str) -> list[str]:
+    return difflib.get_close_matches(expected, keys, n=1, cutoff=0.7)

@@ -4,7 +4,6 @@ import functools
 import operator
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -116,7 +115,7 @@ def scheduled_rate(
     lr, position = (trace.placeholder(slot, (), "float64") for slot in (rate_slot(group), SCHEDULE_POSITION))
     if rule.optimizer.schedule is None:
         return lr, None
-    with use_scope(replace(trace.scope, float_type="float64")):
+    with use_scope(trace.scope.derive(float_type="float64")):
         return rule.optimizer.schedule.rate(lr, position, previous_factor)
 
 

@@ -9,6 +9,7 @@ from gradwire_engine.ops.operands import as_dtype, as_tensor
 from gradwire_engine.primitives.layout import broadcast, full, reshape
 from gradwire_engine.transforms.jacobians import directional_derivative, jacobian_matrix
 from gradwire_engine.transforms.reverse import gradients
+from gradwire_engine.transforms.slopes import elementwise_slopes
 
 
 def _only_shape_needed(y: Tensor, x: Tensor) -> bool:
@@ -34,7 +35,9 @@ def _only_shape_needed(y: Tensor, x: Tensor) -> bool:
 @op("gradient")
 def grad(y: Operand, x: Tensor) -> Tensor:
     """The gradient of `sum(y)` with respect to `x`. If `y` is element-wise in `x`, this is each element's slope."""
-    return vjp(y, x, 1)
+    scope, y, x = current_scope(), as_tensor(y), as_tensor(x)
+    slopes = elementwise_slopes(y, x, scope.expanded.values()) if scope.phase == "expanding" else None
+    return vjp(y, x, 1) if slopes is None else slopes
 
 
 @op()

@@ -257,7 +257,7 @@ class Block(Generic[P, R]):
         body: Callable[..., Result] = functools.partial(self._body, **settings)
 
         def build(*variables: Tensor) -> Outputs:
-            with use_scope(replace(current_scope(), names=replace(self._names, counts=Counter()))):
+            with use_scope(current_scope().derive(names=replace(self._names, counts=Counter()))):
                 results = body(*variables[: len(arguments)])
                 if self._jvp is None:
                     return Outputs(results)

@@ -1,7 +1,7 @@
 """`scan`, `while_loop` and `root`: each records a loop in a caller's graph, and expands it for each program."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from gradwire_engine.core.dtypes import FLOATS
@@ -62,7 +62,7 @@ def scan(
     """
     sequences = as_tensor_list(each, "a loop's sequences")
     used_sizes: set[str] = set()
-    with use_scope(replace(current_scope(), used_sizes=used_sizes)):
+    with use_scope(current_scope().derive(used_sizes=used_sizes)):
         iterations = _iteration_count(sequences, length)
 
     def build(*variables: Tensor) -> list[Tensor]:

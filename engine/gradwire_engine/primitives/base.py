@@ -1,5 +1,7 @@
 """The base class of primitives with its rules, and the two simplest primitives: `Placeholder` and `Literal`."""
 
+import functools
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -109,7 +111,7 @@ class Literal(Primitive):
     data: bytes
     dtype: DType
 
-    @property
+    @functools.cached_property
     def value(self) -> Number:
         value: Number = np.frombuffer(self.data, self.dtype).item()
         return value
@@ -124,9 +126,15 @@ def new_variable(like: Tensor, *, sliced: bool = False) -> Tensor:
 
 
 def literal(value: Number, dtype: DType) -> Tensor:
+    return _encode(value, dtype, math.copysign(1, value) if value == 0 else 1)()
+
+
+@functools.lru_cache(1024, typed=True)
+def _encode(value: Number, dtype: DType, _sign_of_zero: float) -> Literal:
+    """The last argument only keeps -0 and 0, which compare equal, apart in the cache."""
     try:
         with np.errstate(over="ignore"):
-            return Literal(np.array(value, dtype).tobytes(), dtype)()
+            return Literal(np.array(value, dtype).tobytes(), dtype)
     except OverflowError:
         raise GraphError(f"{value} does not fit {dtype}; widen the tensor with astype", code="wrong_type") from None
 
@@ -136,6 +144,7 @@ def literal_value(tensor: Tensor) -> Number | None:
     return tensor.node.op.value if isinstance(tensor.node.op, Literal) else None
 
 
+@functools.lru_cache(1024)
 def _check_size(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise GraphError(f"the result would have {len(shape)} axes, and the limit is {MAX_RANK}")

@@ -51,7 +51,11 @@ class Elementwise(Primitive):
         return self.name
 
     def infer_type(self, *inputs: Tensor) -> TensorType:
-        return broadcast_shapes(*[x.shape for x in inputs]), "bool" if self.boolean else inputs[-1].dtype
+        shape = inputs[0].shape
+        for x in inputs:
+            if x.shape != shape:
+                shape = broadcast_shapes(shape, x.shape)
+        return shape, "bool" if self.boolean else inputs[-1].dtype
 
     def vjp(self, node: Node, g: Tensor, position: int) -> Tensor | None:
         if position >= len(self.partials):
@@ -66,6 +70,9 @@ class Elementwise(Primitive):
         shape = node.outputs[0].shape
         found = (self.vjp(node, broadcast(x, shape), k) for k, x in enumerate(tangents) if x is not None)
         terms = [term for term in found if term is not None]
+        if self in (divide, chain_divide) and [x.node.op for x in terms] == [chain_divide] * 2:
+            # The quotient rule with one division. With two, each further derivative would double their number.
+            return node.outputs, [chain_divide(add(*(x.node.inputs[0] for x in terms)), node.inputs[1])]
         return node.outputs, [functools.reduce(add, terms) if terms else None]
 
     def batch(self, node: Node, batches: Batches, size: int) -> Sequence[Tensor]:

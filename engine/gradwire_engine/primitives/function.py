@@ -107,10 +107,14 @@ class Function:
     def live_values(self, wanted: Sequence[bool]) -> set[int]:
         """Return the values that are needed to compute the wanted results."""
         live = set(itertools.compress(self.results, wanted))
-        for start, (op, inputs, types) in reversed(list(self.numbered_equations())):
-            if used := [k for k in range(len(types)) if start + k in live]:
-                dependencies = op.dependencies(len(inputs), len(types), values_only=True)
-                live.update(select(inputs, union(dependencies[k] for k in used)))
+        end = len(self.types)
+        for op, inputs, types in reversed(self.equations):
+            end -= len(types)
+            needed = 0
+            for k, bits in enumerate(op.dependencies(len(inputs), len(types), values_only=True), end):
+                if k in live:
+                    needed |= bits
+            live.update(inputs if needed + 1 == 1 << len(inputs) else select(inputs, needed))
         return live
 
     # Printing

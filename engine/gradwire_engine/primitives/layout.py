@@ -3,6 +3,7 @@
 The compiler turns most of these primitives into strided views, so they usually move no data.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -165,6 +166,7 @@ def full(shape: Shape, value: Number, dtype: DType) -> Tensor:
     return broadcast(literal(value, dtype), shape)
 
 
+@functools.lru_cache(256)
 def unit_step(axis: int, rank: int, step: int = 1) -> tuple[int, ...]:
     """Return a window's step, or its start, that is `step` along one axis and 0 along the others."""
     return tuple(step * (k == axis) for k in range(rank))

@@ -5,6 +5,7 @@ inlines each `Composite`, moves invariant work out of loops, and applies algebra
 NaN or infinite, except that a power of 0.5 becomes a square root, as in NumPy.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -14,12 +15,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from gradwire_engine.core.dtypes import FLOATS, Array
-from gradwire_engine.core.sizes import broadcast_shapes, concrete_shape, pad_shape
-from gradwire_engine.core.tensor import Tensor, TensorType
+from gradwire_engine.core.sizes import Shape, broadcast_shapes, concrete_shape, pad_shape
+from gradwire_engine.core.tensor import Node, Tensor, TensorType
 from gradwire_engine.primitives import elementwise as e
-from gradwire_engine.primitives.base import Primitive, literal, literal_value
+from gradwire_engine.primitives.base import Literal, Primitive, literal, literal_value
 from gradwire_engine.primitives.elementwise import Cast, Composite, Elementwise
-from gradwire_engine.primitives.function import Function, HigherOrderPrimitive, close, trace
+from gradwire_engine.primitives.function import Function, HigherOrderPrimitive, close, trace, types_of
 from gradwire_engine.primitives.layout import Assemble, Broadcast, Permute, Reshape, Window, full
 from gradwire_engine.primitives.reduction import MatMul, Reduce
 
@@ -46,8 +47,8 @@ class _Simplifier:
 
     def __init__(self) -> None:
         # The keys hold the inputs' ids, because `==` on tensors builds a node. So the inputs must be kept alive.
-        self._results: dict[tuple[Primitive, tuple[int, ...]], tuple[Tensor, ...]] = {}
-        self._keep_alive: list[tuple[Tensor, ...]] = []
+        self._results: dict[tuple[object, ...], tuple[Tensor, ...]] = {}
+        self._keep_alive: list[Sequence[Tensor]] = []
 
     def isolated(self) -> "_Simplifier":
         return _Simplifier()
@@ -58,18 +59,16 @@ class _Simplifier:
         equations = {
             start: equation
             for start, equation in function.numbered_equations()
-            if not live.isdisjoint(range(start, start + len(equation.types)))
+            if start in live or not live.isdisjoint(range(start, start + len(equation.types)))
         }
-        uses = Counter([*results, *(k for equation in equations.values() for k in equation.inputs)])
+        uses = Counter(itertools.chain(results, *[equation.inputs for equation in equations.values()]))
         values = {k: x for k, x in enumerate(arguments) if x is not None}
         for start, (op, inputs, types) in equations.items():
             if isinstance(op, HigherOrderPrimitive):
                 needed = [k for k in range(start, start + len(types)) if k in live]
                 values.update(self._rebuild(op, list(map(values.get, inputs)), dict(enumerate(types, start)), needed))
             elif isinstance(op, Composite):
-                formula, _ = trace(lambda *x: [op.formula(*x)], [function.types[k] for k in inputs[: op.reads]], "none")  # noqa: B023
-                (result,) = self.inline(formula, [values[k] for k in inputs[: op.reads]], [True])
-                values[start] = self.build(Broadcast(types[0][0]), result)
+                values[start] = self._inline_formula(op, [values[k] for k in inputs[: op.reads]], types[0][0])
             elif (
                 _is_transpose(op)
                 and uses[inputs[0]] == 1
@@ -81,11 +80,20 @@ class _Simplifier:
                 a, b = (self.build(Permute(_swap_last_axes(values[k].ndim)), values[k]) for k in product.inputs)
                 values[start] = self.build(MatMul(), b, a)
             else:
-                values.update(enumerate(self._apply(op, *(values[k] for k in inputs)), start))
+                values.update(enumerate(self._apply(op, [values[k] for k in inputs], types), start))
         return [values[k] for k in results]
 
+    def _inline_formula(self, op: Composite, arguments: list[Tensor], shape: Shape) -> Tensor:
+        formula = _trace_formula(op, types_of(arguments))
+        for inner, inputs, types in formula.equations:
+            arguments += self._apply(inner, [arguments[k] for k in inputs], types)
+        return self._broadcast(arguments[formula.results[0]], shape)
+
     def build(self, op: Primitive, *inputs: Tensor) -> Tensor:
-        return self._apply(op, *inputs)[0]
+        return self._apply(op, inputs)[0]
+
+    def _broadcast(self, x: Tensor, shape: Shape) -> Tensor:
+        return x if x.shape == shape else self.build(Broadcast(shape), x)
 
     def _rebuild(
         self,
@@ -100,18 +108,19 @@ class _Simplifier:
             results.update(zip(computed, op.rebuild(self, inputs, [k in computed for k in types]), strict=True))
         return results
 
-    def _apply(self, op: Primitive, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Like `op.apply`, but reuse an equal node if there is one, and rewrite a new one if that is cheaper."""
-        key = (op, tuple(map(id, inputs)))
-        if key not in self._results:
-            results = op.apply(*inputs)
-            cheaper = self._rewrite(op, inputs, results[0]) if len(results) == 1 else None
-            if cheaper is not None:
-                shape = results[0].shape
-                results = (cheaper if cheaper.shape == shape else self.build(Broadcast(shape), cheaper),)
+    def _apply(self, op: Primitive, inputs: Sequence[Tensor], types: Sequence[TensorType] = ()) -> tuple[Tensor, ...]:
+        """Like `op.apply`, but reuse an equal node if there is one, and rewrite a new one if that is cheaper.
+
+        The results' `types` need not be inferred if the caller knows them.
+        """
+        key = (op, *map(id, inputs))
+        if (results := self._results.get(key)) is None:
+            results = Node(op, inputs, types).outputs if types else op.apply(*inputs)
+            if len(results) == 1 and (cheaper := self._rewrite(op, inputs, results[0])) is not None:
+                results = (self._broadcast(cheaper, results[0].shape),)
             self._results[key] = results
             self._keep_alive.append(inputs)
-        return self._results[key]
+        return results
 
     def _literal(self, value: float, like: Tensor) -> Tensor:
         return self.build(literal(value, like.dtype).node.op_as(Primitive))
@@ -136,10 +145,13 @@ class _Simplifier:
     def _rewrite_elementwise(self, op: Primitive, inputs: Sequence[Tensor], y: Tensor) -> Tensor | None:
         if op is e.identity or op is e.stop_gradient:
             return inputs[0]
-        if any(isinstance(x.node.op, Broadcast) for x in inputs):
+        kinds = [type(x.node.op) for x in inputs]
+        if Broadcast in kinds:
             return self.build(op, *map(_skip_broadcast, inputs))
+        if Literal not in kinds:
+            return None
         numbers = [literal_value(x) for x in inputs]
-        if op is e.chain_divide and numbers != [None, None]:
+        if op is e.chain_divide:
             return self.build(e.chain, inputs[0], self.build(e.divide, self._literal(1, y), inputs[1]))
         if y.dtype in FLOATS and None not in numbers and (op in _FOLDS or isinstance(op, Cast)):
             fold = _FOLDS.get(op, np.asarray)  # For a cast, making the array below has done the work.
@@ -217,6 +229,11 @@ class _Simplifier:
         right = self.build(Reshape(pad_shape((*b.shape[:-2], 1, *b.shape[-2:]), rank)), b)
         terms = self.build(Broadcast(broadcast_shapes(left.shape, right.shape)), self.build(e.multiply, left, right))
         return self.build(Reshape(y.shape), self.build(Reduce("add", (rank - 2,)), terms))
+
+
+@functools.lru_cache(1024)
+def _trace_formula(op: Composite, types: tuple[TensorType, ...]) -> Function:
+    return trace(lambda *x: [op.formula(*x)], types, "none").function
 
 
 def _exact_log2(number: float | None) -> int | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gradwire_engine.codegen import special_math, vector_math
 from gradwire_engine.codegen.ir import Value
-from gradwire_engine.codegen.machine import link_scipy_function
+from gradwire_engine.codegen.machine import scipy_symbol
 from gradwire_engine.core.dtypes import FLOATS, ITEMSIZE, DType
 
 DIVISION_COST, SERIES_COST, LANE_BY_LANE_COST, _QUADRATURE_COST = 6, 25, 200, 5000
@@ -133,7 +133,7 @@ def _scipy_function(name: str) -> CodeGenerator:
 
     def emit(*arguments: Value) -> Value:
         skip_dispatch = arguments[0].function.constant(0, "int32", arguments[0].lanes)
-        return vector_math.call_c_library(link_scipy_function(name, len(arguments)), *arguments, skip_dispatch)
+        return vector_math.call_c_library(scipy_symbol(name, len(arguments)), *arguments, skip_dispatch)
 
     return CodeGenerator(emit, LANE_BY_LANE_COST)
 

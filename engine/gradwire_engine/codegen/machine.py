@@ -5,7 +5,9 @@ import functools
 import importlib
 import re
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 from numba.extending import get_cython_function_address
@@ -40,43 +42,76 @@ def host_vectors() -> VectorUnit:
     return VectorUnit(16, 16 if features.get("sse2") else 32)
 
 
+@functools.cache
+def _host_features() -> str:
+    return str(llvm.get_host_cpu_features().flatten())
+
+
 def _create_target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    cpu, features = llvm.get_host_cpu_name(), _host_features()
     return target.create_target_machine(cpu=cpu, features=features, opt=1, codemodel="jitdefault", jit=True)
 
 
 _shared_machine = functools.cache(_create_target_machine)
 
 
-class MachineCode:
-    """A module's functions, compiled and loaded.
-
-    LLVM's memory use stays level only if no IR passes run, one shared target machine emits all object files, and each
-    object file is loaded into an otherwise empty execution engine, which is freed along with this instance.
-    """
-
-    def __init__(self, module: Module) -> None:
-        text = str(module)
-        with _lock:
-            # A context keeps every type and constant that it has seen, so each module gets its own.
-            with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
-                parsed.triple, parsed.data_layout = _shared_machine().triple, str(_shared_machine().target_data)
-                code = _shared_machine().emit_object(parsed)
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _create_target_machine())
-            _check_symbols(module)
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-            self.addresses: dict[str, int] = {
-                name: self._engine.get_function_address(name) for name in module.functions
-            }
-
-
 @functools.cache
-def link_scipy_function(name: str, arity: int) -> str:
-    """Let generated code call a function of doubles in `scipy.special`, and return its symbol.
+def describe_target() -> str:
+    return f"{llvm.llvm_version_info} {llvm.get_process_triple()} {llvm.get_host_cpu_name()} {_host_features()}"
+
+
+class ObjectFile(NamedTuple):
+    code: bytes
+    functions: Sequence[str]
+    externals: Sequence[str]
+    """The functions of C and of SciPy that the code calls."""
+
+
+def compile_module(module: Module) -> ObjectFile:
+    """LLVM's memory use stays level only if no IR passes run, and one shared target machine emits all object files."""
+    text = str(module)
+    # A context keeps every type and constant that it has seen, so each module gets its own.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+        parsed.triple, parsed.data_layout = _shared_machine().triple, str(_shared_machine().target_data)
+        code = _shared_machine().emit_object(parsed)
+    externals = [name for name in module.declarations if not (name.startswith("llvm.") or name in module.functions)]
+    return ObjectFile(code, list(module.functions), externals)
+
+
+class MachineCode:
+    """An object file that is loaded into an execution engine of its own, which is freed along with this instance."""
+
+    def __init__(self, file: ObjectFile) -> None:
+        with _lock:
+            machine = _create_target_machine()
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            for name in file.externals:  # LLVM finds the process's symbols only once an engine has been created.
+                _link(name)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(file.code))
+            self._engine.finalize_object()
+            self.addresses: dict[str, int] = {name: self._engine.get_function_address(name) for name in file.functions}
+
+
+def scipy_symbol(name: str, arity: int) -> str:
+    """Return the symbol by which generated code calls a function of doubles in `scipy.special`."""
+    return f"scipy.{name}.{arity}"
+
+
+def _link(symbol: str) -> None:
+    """Raise if there is no such function, since calling it would crash the process."""
+    if llvm.address_of_symbol(symbol):
+        return
+    if not symbol.startswith("scipy."):
+        raise NotImplementedError(f"a generated kernel calls {symbol!r}, but the C library has no such function")
+    _, name, arity = symbol.split(".")
+    llvm.add_symbol(symbol, _find_scipy_function(name, int(arity)))
+
+
+def _find_scipy_function(name: str, arity: int) -> int:
+    """Return the address of a function of doubles in `scipy.special`.
 
     Cython exports each variant of a function in a capsule that is named for its C signature. That signature ends with
     one more parameter, an int that these functions ignore.
@@ -87,16 +122,5 @@ def link_scipy_function(name: str, arity: int) -> str:
     )
     for variant, capsule in importlib.import_module(_SCIPY_SPECIAL).__pyx_capi__.items():
         if re.fullmatch(rf"(__pyx_fuse_\d+)?{name}", variant) and is_valid(capsule, signature):
-            llvm.add_symbol(f"scipy.{name}", get_cython_function_address(_SCIPY_SPECIAL, variant))
-            return f"scipy.{name}"
+            return int(get_cython_function_address(_SCIPY_SPECIAL, variant))
     raise NotImplementedError(f"{_SCIPY_SPECIAL} has no function {name!r} of {arity} doubles")
-
-
-def _check_symbols(module: Module) -> None:
-    """Raise if the module calls a C function that does not exist, since running it would crash the process.
-
-    LLVM finds the process's symbols only once an execution engine has been created.
-    """
-    for name in module.declarations:
-        if not (name.startswith("llvm.") or name in module.functions or llvm.address_of_symbol(name)):
-            raise NotImplementedError(f"a generated kernel calls {name!r}, but the C library has no such function")

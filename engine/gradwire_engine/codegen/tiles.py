@@ -8,8 +8,9 @@ import threading
 
 import numpy as np
 
+from gradwire_engine.codegen import disk_cache
 from gradwire_engine.codegen.ir import FunctionBuilder, Module, Value
-from gradwire_engine.codegen.machine import MachineCode, VectorUnit
+from gradwire_engine.codegen.machine import MachineCode, VectorUnit, compile_module
 from gradwire_engine.core.dtypes import ITEMSIZE, DType
 from gradwire_engine.core.memory import address
 from gradwire_engine.runtime.kernels.matmul import TILE_ROWS, UNROLL
@@ -41,7 +42,10 @@ class Tiles:
         self._write_pack_rows(module)
         self._write_pack_columns(module)
 
-        self._code = MachineCode(module)
+        key = disk_cache.key_of(module)
+        if not (file := disk_cache.read(key)):
+            disk_cache.write([key], file := compile_module(module))
+        self._code = MachineCode(file)
         self.routines = self._code.addresses
         self._table = np.array([self.routines[f"tile{rows}x{count}"] for rows, count in shapes], np.int64)
         self.table_address = address(self._table)

@@ -11,14 +11,14 @@ import platformdirs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_CACHE_ROOT = Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("gradwire"))
+CACHE_ROOT = Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("gradwire"))
 
 
 @contextmanager
 def use_cache(folder: str) -> Iterator[None]:
     """Set the cache folder that numba reads as it decorates a function, and then restore the host program's own."""
     previous = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(_CACHE_ROOT / folder)
+    numba.config.CACHE_DIR = str(CACHE_ROOT / folder)
     try:
         yield
     finally:

@@ -14,9 +14,9 @@ ARG EXTRAS=""
 RUN pip install --no-cache-dir "/src${EXTRAS}"
 
 USER gradwire
-# This import compiles the kernels into the user's cache.
+# This compiles the kernels into the user's cache.
 # On another kind of processor, the first start compiles them again.
-RUN python -c "import gradwire_server.app, gradwire_engine.solvers.sampling.sampler, gradwire_engine.solvers.search.fitter"
+RUN python -c "import gradwire, gradwire_engine.solvers.sampling.sampler, gradwire_engine.solvers.search.fitter; gradwire.connect()"
 # Without this file, a Ray head asks cloud metadata services where it is, even with its usage reporting off.
 RUN echo "{}" > /home/gradwire/ray_bootstrap_config.yaml
 

@@ -1,6 +1,7 @@
 """What the benchmarks share: starting a server, timing calls, and printing Markdown tables."""
 
 import contextlib
+import os
 import re
 import socket
 import statistics
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import httpx
 
 import gradwire as gw
+from gradwire_engine.codegen import disk_cache
 
 Repeater = Callable[[int], object]
 """A function that does some work a given number of times."""
@@ -26,13 +28,13 @@ class RunningServer(NamedTuple):
 
 
 @contextlib.contextmanager
-def run_server(*command: str) -> Iterator[RunningServer]:
+def run_server(*command: str, **variables: str) -> Iterator[RunningServer]:
     """Run any server that takes `--port` as a subprocess, and wait until it answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with httpx.Client(trust_env=False) as http, subprocess.Popen([*command, "--port", str(port)], **quiet) as process:
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": os.environ | variables}
+    with httpx.Client(trust_env=False) as http, subprocess.Popen([*command, "--port", str(port)], **options) as process:
         try:
             while process.poll() is None:
                 with contextlib.suppress(httpx.TransportError):
@@ -45,11 +47,15 @@ def run_server(*command: str) -> Iterator[RunningServer]:
 
 
 @contextlib.contextmanager
-def run_gradwire() -> Iterator[RunningServer]:
-    """Run `gradwire serve` on a temporary data folder."""
+def run_gradwire(*, has_kernels: bool = False) -> Iterator[RunningServer]:
+    """Run `gradwire serve` on a temporary data folder. By default it finds no generated kernel on disk."""
     command = str(Path(sys.executable).with_name("gradwire"))
-    with tempfile.TemporaryDirectory() as data, run_server(command, "serve", "--data", data) as server:
-        yield server
+    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as cache:
+        for folder in disk_cache.FOLDER.parent.glob("*"):
+            if has_kernels or folder != disk_cache.FOLDER:
+                (Path(cache) / folder.name).symlink_to(folder)
+        with run_server(command, "serve", "--data", data, NUMBA_CACHE_DIR=cache) as server:
+            yield server
 
 
 @contextlib.contextmanager

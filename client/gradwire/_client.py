@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 from numpy.typing import ArrayLike
 
 from gradwire._calls import Awaiting, Blocking, remote_call
-from gradwire._dependencies import optional_imports
+from gradwire._dependencies import GIVE_URL, optional_imports
 from gradwire._derivatives import DerivativeCalls
 from gradwire._fit_requests import build_fit_request, to_wire_file
 from gradwire._fits import ModelFit
@@ -46,8 +46,7 @@ class BaseClient(DerivativeCalls, Generic[S]):
         """The arguments are those of `gradwire.connect`."""
         self._server = None
         if url is None:
-            otherwise = "give the URL of a running server (to a command, as --url or GRADWIRE_URL)"
-            with optional_imports("computing without a URL", otherwise=otherwise):
+            with optional_imports("computing without a URL", otherwise=GIVE_URL):
                 from gradwire_server.serving import PrivateServer  # imported late, because it loads numba and FastAPI
 
             self._server = PrivateServer()
@@ -181,7 +180,6 @@ class BaseClient(DerivativeCalls, Generic[S]):
         named = {"start": start, "sigma": sigma, "fixed": fixed, "level": level, "decimal": decimal, "charset": charset}
         body = build_fit_request(formula, data, predict, {**named, **options})
         report = FitReport.read(await self._transport.send("POST", "/v1/fit", body))
-        emit_warnings({"warnings": report.deprecations})
         return ModelFit.of_report(report)
 
     @remote_call

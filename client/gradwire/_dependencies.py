@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from gradwire_engine.core.errors import GradwireError
 
+GIVE_URL = "give the URL of a running server (to a command, as --url or GRADWIRE_URL)"
 _INSTALL_FULL = (
     "install the full package 'gradwire', which has the server: pip uninstall gradwire-client, then "
     "pip install the repository's folder, its wheel, or its git URL without #subdirectory=client"

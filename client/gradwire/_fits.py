@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._display import ERROR_DIGITS, align_columns, format_estimate, html_table
-from gradwire._results import Arrays, from_wire_array
+from gradwire._results import Arrays, emit_warnings, from_wire_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.validation import ReplySchema
 from gradwire_engine.fitting.schemas import FitReport, Plot, PlotSeries, labels_by_axis
@@ -212,7 +212,8 @@ class ModelFit(Fit):
 
     @classmethod
     def of_report(cls, report: FitReport) -> "ModelFit":
-        """Build the result from the server's reply."""
+        """Build the result from the server's reply, and pass on its warnings about deprecated spellings."""
+        emit_warnings({"warnings": report.deprecations})
         base = replace(Fit.of(report, str), groups=report.groups)
         by_index = {label: label_element(name, index) for name, index, label in base._elements()}
         fields = {name: getattr(report, name) for name in cls.__dataclass_fields__.keys() - vars(base).keys()}

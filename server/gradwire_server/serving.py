@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import uvicorn
-from pydantic import SecretStr
 
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.model.queries import warm_up
@@ -90,12 +89,7 @@ class PrivateServer:
     """A server on a thread of this process, at a free loopback port. It runs until `stop`, or the process's exit."""
 
     def __init__(self, settings: Settings | None = None) -> None:
-        """Start the server. By default it stores nothing, and does not busy-poll, which would hog the caller's GIL."""
-        empty = SecretStr("")
-        settings = settings or Settings(
-            host="127.0.0.1", data=None, database=empty, ray=None, api_keys=empty, cors_origins=(), linger=0
-        )
-        self._server = _UvicornServer(settings)
+        self._server = _UvicornServer(settings or Settings.private())
         self.dispatcher = self._server.dispatcher
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

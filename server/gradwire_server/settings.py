@@ -69,6 +69,15 @@ class Settings(BaseSettings):
     max_calls: Annotated[int, Field(ge=4)] = 256
     max_call_seconds: Seconds = 600
 
+    @classmethod
+    def private(cls) -> Self:
+        """Return the settings for computing in the caller's process. They keep the environment's limits and threads.
+
+        Nothing is stored, and there is no busy polling, which would hog the caller's GIL.
+        """
+        empty = SecretStr("")
+        return cls(host="127.0.0.1", data=None, database=empty, ray=None, api_keys=empty, cors_origins=(), linger=0)
+
     def new_context(self) -> CallContext:
         """Return the context from which a server derives those of its calls and jobs.
 

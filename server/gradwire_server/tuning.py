@@ -4,7 +4,6 @@ import ctypes
 import gc
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,14 +28,13 @@ def dedicate_process(settings: Settings) -> None:
 
 @contextmanager
 def fast_imports() -> Iterator[None]:
-    """Speed up the first import of the server, which the caller makes inside the block."""
+    """Speed up the first import of the engine and of the server, which the caller makes inside the block."""
     gc.disable()  # modules live as long as the process, so the collector never needs to scan them
     # numba probes for a BLAS, which no kernel uses. Hiding it saves importing scipy.linalg, a tenth of the start-up.
     sys.modules[_BLAS] = None  # type: ignore[assignment]
-    from gradwire_engine.model.queries import warm_up
+    import gradwire_engine.runtime.runner  # noqa: F401
 
     del sys.modules[_BLAS]
-    threading.Thread(target=warm_up).start()  # LLVM releases the GIL, so this overlaps the other imports
     yield
     gc.freeze()
     gc.enable()

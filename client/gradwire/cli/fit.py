@@ -8,7 +8,8 @@ from typing import Any, get_args
 import click
 
 from gradwire._client import connect
-from gradwire._dependencies import optional_imports
+from gradwire._dependencies import GIVE_URL, optional_imports
+from gradwire._fit_requests import build_fit_request
 from gradwire._fits import ModelFit
 from gradwire.cli.model_options import check_suffix, model_options, read_model_options
 from gradwire.cli.options import (
@@ -19,6 +20,8 @@ from gradwire.cli.options import (
 from gradwire.cli.output import ExitStatus, print_result, report_errors
 from gradwire_engine.fitting.schemas import Intervals
 from gradwire_engine.solvers.least_squares import Penalty
+from gradwire_server.protocol.messages import FitRequest
+from gradwire_server.protocol.problems import problem_for
 
 _NOT_IN_JSON = ("names", "_band", "plot", "start_losses")
 
@@ -55,13 +58,35 @@ def fit(plot: Path | None, url: str | None, as_json: bool, **given: Any) -> None
         with optional_imports("--plot", package="matplotlib"):
             from gradwire.cli.plot import plot_fit
     options = read_model_options(**given)
-    with connect(url) as client:
-        result = client.fit(**options, plot=bool(plot))
+    result = _compute(url, **options, plot=bool(plot))
     if plot and result.plot:
         plot_fit(result.plot, options["formula"], result.level, plot)
     print_result(_to_json(result), str(result), as_json)
     if not result.converged:
         sys.exit(ExitStatus.NOT_CONVERGED)
+
+
+def _compute(url: str | None, formula: str, data: Path, predict: Any, **options: Any) -> ModelFit:
+    """Without a URL, call the route's function itself. Starting a private server would take longer than most fits."""
+    if url:
+        with connect(url) as client:
+            return client.fit(formula, data, predict=predict, **options)
+    request = FitRequest.read(build_fit_request(formula, data, predict, options))
+    with optional_imports("computing without a URL", otherwise=GIVE_URL):
+        from gradwire_server.settings import Settings
+        from gradwire_server.tuning import fast_imports
+
+        with fast_imports():
+            from gradwire_engine.model.model import Backend
+            from gradwire_engine.runtime.thread_pool import ThreadPool
+            from gradwire_server.sessions import fits
+
+    settings = Settings.private()
+    try:
+        with settings.new_context():
+            return ModelFit.of_report(fits.fit(request, Backend(ThreadPool(settings.threads))))
+    except (MemoryError, RecursionError) as error:
+        raise problem_for(error).error() from None
 
 
 def _to_json(result: ModelFit) -> dict[str, object]:

@@ -13,6 +13,7 @@ from gradwire_engine.compiler.program import ExternalArray, Program
 from gradwire_engine.compiler.statements import Instruction, Label, Routine
 from gradwire_engine.compiler.views import Buffer, View
 from gradwire_engine.core.memory import check_bytes
+from gradwire_engine.runtime.native import FixedKernel
 from gradwire_engine.runtime.runner import ARENA_BASE, HEADER_WORDS, InstructionHeader
 
 
@@ -45,7 +46,9 @@ def assemble(
     bytecode: list[int] = []
 
     def encode(instruction: Instruction, bases: Mapping[Buffer, int]) -> None:
-        bytecode.extend(InstructionHeader(kernels[instruction].address, instruction.chunks, instruction.length))
+        kernel = kernels[instruction]
+        address = kernel.load() if isinstance(kernel, FixedKernel) else kernel.address
+        bytecode.extend(InstructionHeader(address, instruction.chunks, instruction.length))
         for value in instruction.flat_arguments:
             if not isinstance(value, View):
                 bytecode.append(value)

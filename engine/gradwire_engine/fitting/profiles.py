@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.fitting.estimation import Estimator, Solution
@@ -77,7 +77,7 @@ class Profiler:
                 outer = _NEAR_ZERO * centre
             if excess(outer) > 0:
                 tolerances = (1e-300, 1e-6) if has_run_off else (1e-5 * min(error, abs(outer - inner)), 1e-14)
-                end = float(optimize.brentq(excess, inner, outer, (), *tolerances, maxiter=300, disp=False))
+                end = float(scipy.optimize.brentq(excess, inner, outer, (), *tolerances, maxiter=300, disp=False))
                 if self._is_doubtful:
                     self._warnings.append(
                         f"the profile of {self._labels[k]} did not converge, so its {noun} limit may be too near"

@@ -20,6 +20,7 @@ from gradwire_engine.model.gradients import Gradient, coalesce, pad_gradient
 from gradwire_engine.model.model import Model
 from gradwire_engine.model.tracing import Query, Results, Trace
 from gradwire_engine.primitives.layout import full
+from gradwire_engine.runtime.native import FixedKernel
 from gradwire_engine.transforms.sparse import sparse_gradient
 
 R = TypeVar("R")
@@ -212,7 +213,9 @@ def _is_scalar(tensor: Tensor) -> bool:
 
 
 def warm_up() -> None:
-    """Start LLVM and generate both float types' matrix tiles, so that a server's first call need not wait for them."""
+    """Load the fixed kernels and both float types' matrix tiles, so that a server's calls need not wait for them."""
+    for kernel in FixedKernel.instances:
+        kernel.load()
     for dtype in ("float32", "float64"):
         nodes = [{"name": "w", "op": "parameter", "value": [[1, 2], [3, 4]]}, {"name": "y", "expr": "sum(w @ w)"}]
         backward(Model(Graph(nodes, dtype)), "y", None, Feed())

@@ -17,7 +17,7 @@ or jump.
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Protocol, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numba
 import numpy as np
@@ -86,14 +86,23 @@ class FixedKernel:
     whose length another field must give. Define the class under `runtime/`, so that an edit to it renews numba's cache.
     """
 
+    instances: ClassVar[list["FixedKernel"]] = []
+
     def __init__(self, function: Callable[[Any, Pointer, int, int], int]) -> None:
         self.name = function.__name__
         self.arguments_type: type = get_type_hints(function)[function.__code__.co_varnames[0]]
-        record = numba.from_dtype(_struct_dtype(self.arguments_type))
-        signature = types.int64(record, types.CPointer(types.int64), types.int64, types.int64)
-        with use_cache(_CACHE):
-            self._compiled = numba.cfunc(signature, cache=True, **_FLAGS)(function)
-        self.address: int = self._compiled.address
+        self._function = function
+        self._compiled: Any = None
+        self.instances.append(self)
+
+    def load(self) -> int:
+        """Return the kernel's address. The first call compiles it or reads numba's cache, so a command pays for few."""
+        if self._compiled is None:
+            record = numba.from_dtype(_struct_dtype(self.arguments_type))
+            signature = types.int64(record, types.CPointer(types.int64), types.int64, types.int64)
+            with use_cache(_CACHE):  # It holds a lock, so an address that one thread has got is never replaced.
+                self._compiled = self._compiled or numba.cfunc(signature, cache=True, **_FLAGS)(self._function)
+        return int(self._compiled.address)
 
 
 def _struct_dtype(annotation: Any) -> np.dtype[Any]:

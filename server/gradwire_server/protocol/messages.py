@@ -7,10 +7,11 @@ import functools
 import operator
 import secrets
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import (
     BeforeValidator,
+    ConfigDict,
     Field,
     GetPydanticSchema,
     RootModel,
@@ -29,6 +30,8 @@ from gradwire_engine.nn.optimizers import AnyOptimizer
 from gradwire_engine.solvers.base import JobResult, JobSettings, LossPoint, Progress, Real
 from gradwire_engine.solvers.kinds import JOB_KINDS
 from gradwire_server.protocol.problems import Problem
+
+T = TypeVar("T")
 
 # The engine validates nodes and tensors itself, so that its errors can name the node.
 NodeData: TypeAlias = Annotated[Any, WithJsonSchema({"x-schema": "Node"})]
@@ -182,7 +185,13 @@ class Accumulated(ReplySchema):
     gradients: Gradients
 
 
-class OptimizerChoice(RootModel[AnyOptimizer]):
+class _OneOf(RootModel[T]):
+    """A message that is one of several schemas. Like them, it is built on first use, which keeps importing quick."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class OptimizerChoice(_OneOf[AnyOptimizer]):
     pass
 
 
@@ -342,7 +351,7 @@ class CheckReply(ComputedReply):
 
 
 class EvaluateReply(
-    RootModel[BackwardReply | JvpReply | HvpReply | HessianReply | JacobianReply | CheckReply | ForwardReply]
+    _OneOf[BackwardReply | JvpReply | HvpReply | HessianReply | JacobianReply | CheckReply | ForwardReply]
 ):
     pass
 
@@ -369,7 +378,7 @@ JobRequest: TypeAlias = Annotated[JobSettings, _one_of((kind.settings for kind i
 _AnyJobResult: TypeAlias = Annotated[JobResult, _one_of(kind.result for kind in JOB_KINDS.values())]
 
 
-class NewJob(RootModel[JobRequest]):
+class NewJob(_OneOf[JobRequest]):
     pass
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy
+from scipy import sparse
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GradwireError
@@ -200,13 +201,13 @@ class MethodRun:
             self._search.count_iteration()
 
         arguments: dict[str, Any] = {"method": method, "tol": tolerance / 100, "jac": True, "callback": on_iteration}
-        arguments |= {"bounds": optimize.Bounds(*self._bounds), "options": {"maxiter": _MAX_ITERATIONS[method]}}
+        arguments |= {"bounds": scipy.optimize.Bounds(*self._bounds), "options": {"maxiter": _MAX_ITERATIONS[method]}}
         low, high = self._ranges
 
-        def constraint(rows: Array) -> optimize.NonlinearConstraint:
+        def constraint(rows: Array) -> scipy.optimize.NonlinearConstraint:
             derivatives: dict[str, Any] = {"jac": lambda z: jacobian(z)[rows]}
             derivatives |= {} if is_dense else {"hess": lambda z, multipliers: hessian(z, 0, multipliers)}
-            return optimize.NonlinearConstraint(
+            return scipy.optimize.NonlinearConstraint(
                 lambda z: values(z).constraints[rows], low[rows], high[rows], **derivatives
             )
 
@@ -215,7 +216,7 @@ class MethodRun:
         arguments["constraints"] = [constraint(rows) for rows in groups if rows.any()]
         arguments |= {} if is_dense else {"hess": lambda z: hessian(z, 1, np.zeros(len(low)))}
         try:
-            last = optimize.minimize(**arguments, fun=loss_and_gradient, x0=z).x
+            last = scipy.optimize.minimize(**arguments, fun=loss_and_gradient, x0=z).x
         except (ValueError, ArithmeticError) as error:  # SciPy's linear algebra raises when it meets a NaN.
             if isinstance(error, GradwireError):
                 raise
@@ -231,5 +232,5 @@ class MethodRun:
         if is_active.any():
             signs = np.where(is_low, -np.inf, 0)[is_active], np.where(is_high, np.inf, 0)[is_active]
             matrix = normals.toarray() if math.prod(normals.shape) <= _MAX_DENSE_NORMALS else normals
-            multipliers[is_active] = optimize.lsq_linear(matrix, -at.gradient, signs, tol=1e-14).x
+            multipliers[is_active] = scipy.optimize.lsq_linear(matrix, -at.gradient, signs, tol=1e-14).x
         return multipliers[: len(at.constraints)]

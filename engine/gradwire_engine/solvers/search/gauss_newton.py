@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import linalg, optimize
+import scipy
+from scipy import linalg
 
 from gradwire_engine.core.caching import cached_property
 from gradwire_engine.core.dtypes import Array
@@ -114,7 +115,7 @@ class Linearization:
         log_damping = _MIN_LOG_DAMPING
         if overshoot(_MIN_LOG_DAMPING) > 0:
             max_log_damping = math.log(2 * np.linalg.norm(numerators) + 1e-100)
-            log_damping = optimize.brentq(overshoot, _MIN_LOG_DAMPING, max_log_damping, xtol=0.05)
+            log_damping = scipy.optimize.brentq(overshoot, _MIN_LOG_DAMPING, max_log_damping, xtol=0.05)
         return self._solve(self.is_linear | ~is_active, math.exp(log_damping / 2) * norm_weights)
 
     def _solve(self, moving: Array, damping: Array | None = None) -> ProposedStep:
@@ -209,5 +210,5 @@ def _solve_within_bounds(svd: _Svd, target: Array, low: Array, high: Array) -> _
     matrix = np.vstack([svd.singular_values[:, None] * svd.right, penalty])
     target = np.append(target, np.zeros(len(penalty)))
     bounds = low, np.maximum(high, np.nextafter(low, np.inf))  # scaling may have made two bounds equal
-    solution = optimize.lsq_linear(matrix, target, bounds, method="bvls", tol=1e-30, max_iter=5 * len(x))
+    solution = scipy.optimize.lsq_linear(matrix, target, bounds, method="bvls", tol=1e-30, max_iter=5 * len(x))
     return _BoundedSolution(solution.x, solution.active_mask)

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from gradwire_engine.core.dtypes import Array
 
@@ -159,7 +159,8 @@ def _minimum_norm_point(vectors: Array) -> Array:
     if len(vectors) == 1 or not (longest := np.linalg.norm(vectors, axis=1).max()):
         return np.asarray(vectors[0])
     triangle = np.linalg.qr(vectors.T / longest, mode="r")
-    weights = optimize.nnls(np.vstack([triangle, np.ones(len(vectors))]), np.append(np.zeros(len(triangle)), 1))[0]
+    matrix = np.vstack([triangle, np.ones(len(vectors))])
+    weights, _ = scipy.optimize.nnls(matrix, np.append(np.zeros(len(triangle)), 1))
     return np.asarray(weights / weights.sum() @ vectors)
 
 

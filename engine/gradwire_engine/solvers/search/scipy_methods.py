@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GradwireError
@@ -96,7 +96,7 @@ def run_method(
         "options": _method_options(settings, len(scales), objective.eps),
     }
     if (low >= -_MAX_SCALED_BOUND).any() or (high <= _MAX_SCALED_BOUND).any():
-        arguments["bounds"] = optimize.Bounds(
+        arguments["bounds"] = scipy.optimize.Bounds(
             np.where(low < -_MAX_SCALED_BOUND, -np.inf, low), np.where(high > _MAX_SCALED_BOUND, np.inf, high)
         )
     if method in _HVP_METHODS:
@@ -110,7 +110,7 @@ def run_method(
             cobyqa.minimize(function, np.zeros_like(scales), **arguments)
         else:
             arguments |= {"method": method, "tol": settings.tolerance, "jac": None if is_derivative_free else True}
-            optimize.minimize(function, np.zeros_like(scales), **arguments)
+            scipy.optimize.minimize(function, np.zeros_like(scales), **arguments)
     except (ValueError, ArithmeticError) as error:
         # SciPy's linear algebra raises when it meets a NaN. The caller goes on from the best point all the same.
         if isinstance(error, GradwireError):

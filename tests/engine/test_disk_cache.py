@@ -15,7 +15,7 @@ X = np.linspace(0.1, 0.9, 30)
 
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
-    """Return a function that evaluates a formula as a new process would, and counts the modules that it compiles."""
+    """Return a function that evaluates a formula as a new process would, and counts the kernels that it compiles."""
     monkeypatch.setattr(disk_cache, "FOLDER", tmp_path / "generated")
     monkeypatch.setattr(disk_cache, "_room", 0)
 
@@ -25,13 +25,13 @@ def compilations(tmp_path, monkeypatch):
         monkeypatch.setattr(kernel_cache, "_cache", Cache(100))
         monkeypatch.setattr(execution, "_programs", Cache(100))
         assert_close(value(expr, x=X), expected)
-        return len(compiled)
+        return sum(name.startswith("kernel") for module in compiled for name in module.functions)
 
     return count
 
 
 def test_a_kernel_is_compiled_once_whichever_kernels_it_came_with(compilations):
-    assert (compilations(), compilations()) == (1, 0)
+    assert (compilations(), compilations()) == (2, 0)
     assert compilations("sum(erfinv(x))", special.erfinv(X).sum()) == 0
     assert compilations("sum(erfinv(x)) * sin(x)", special.erfinv(X).sum() * np.sin(X)) == 1
 
@@ -39,7 +39,7 @@ def test_a_kernel_is_compiled_once_whichever_kernels_it_came_with(compilations):
 def test_another_processor_has_its_own_kernels(compilations, monkeypatch):
     compilations()
     monkeypatch.setattr(disk_cache, "describe_target", lambda: "another")
-    assert compilations() == 1
+    assert compilations() == 2
 
 
 @pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-9], lambda x: x[:400] + bytes(200) + x[600:]])
@@ -47,12 +47,12 @@ def test_a_damaged_file_is_compiled_again_and_replaced(compilations, damage):
     compilations()
     for path in disk_cache.FOLDER.iterdir():
         path.write_bytes(damage(path.read_bytes()))
-    assert (compilations(), compilations()) == (1, 0)
+    assert (compilations(), compilations()) == (2, 0)
 
 
 def test_a_folder_that_cannot_be_made_only_costs_time(compilations):
     disk_cache.FOLDER.touch()
-    assert (compilations(), compilations()) == (1, 1)
+    assert (compilations(), compilations()) == (2, 2)
 
 
 def test_the_folder_stays_within_its_limit_and_keeps_what_is_used(compilations, monkeypatch):

@@ -171,6 +171,10 @@ class Module:
         self.functions: dict[str, FunctionBuilder] = {}
         self.declarations: dict[str, str] = {}
 
+    @property
+    def length(self) -> int:
+        return sum(len(function.lines) for function in self.functions.values())
+
     def __str__(self) -> str:
         declared = (text for name, text in self.declarations.items() if name not in self.functions)
         return "\n".join([*declared, *map(str, self.functions.values())])
@@ -184,7 +188,7 @@ class FunctionBuilder:
         types: Sequence[tuple[DType, int]] = [("int64", 0)] * parameters if isinstance(parameters, int) else parameters
         self.parameters = [Value(self, f"%p{k}", *pair) for k, pair in enumerate(types)]
         self.block = "entry"
-        self._lines: list[str | Phi] = ["entry:"]
+        self.lines: list[str | Phi] = ["entry:"]
         self._serials = itertools.count()
         self._result_type = "i64"
         self._pointers: dict[str, str] = {}
@@ -193,11 +197,11 @@ class FunctionBuilder:
 
     def __str__(self) -> str:
         head = f"define {self._result_type} @{self.name}({', '.join(map(str, self.parameters))})"
-        return "\n".join([f'{head} nounwind "min-legal-vector-width"="512" {{', *map(str, self._lines), "}"])
+        return "\n".join([f'{head} nounwind "min-legal-vector-width"="512" {{', *map(str, self.lines), "}"])
 
     def emit(self, instruction: str, dtype: DType, lanes: int) -> Value:
         name = f"%v{next(self._serials)}"
-        self._lines.append(f"{name} = {instruction}")
+        self.lines.append(f"{name} = {instruction}")
         return Value(self, name, dtype, lanes)
 
     def constant(self, number: float, dtype: DType, lanes: int) -> Value:
@@ -246,44 +250,44 @@ class FunctionBuilder:
     def store(self, value: Value, address: Value, offset: Value | int, mask: Value | None = None) -> None:
         place, alignment = self._pointer(address, offset), ITEMSIZE[value.dtype]
         if mask is None:
-            self._lines.append(f"store {value}, {place}, align {alignment}")
+            self.lines.append(f"store {value}, {place}, align {alignment}")
         else:
             name = f"llvm.masked.store.{value.suffix}.p0"
             self.module.declarations[name] = f"declare void @{name}({value.type}, ptr, i32, {mask.type})"
-            self._lines.append(f"call void @{name}({value}, {place}, i32 {alignment}, {mask})")
+            self.lines.append(f"call void @{name}({value}, {place}, i32 {alignment}, {mask})")
 
     def prefetch(self, address: Value, offset: Value | int) -> None:
         """Start to bring a line into the cache. Any address is safe."""
         self.module.declarations["llvm.prefetch.p0"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
-        self._lines.append(f"call void @llvm.prefetch.p0({self._pointer(address, offset)}, i32 0, i32 3, i32 1)")
+        self.lines.append(f"call void @llvm.prefetch.p0({self._pointer(address, offset)}, i32 0, i32 3, i32 1)")
 
     def label(self) -> str:
         return f"b{next(self._serials)}"
 
     def begin(self, label: str) -> None:
-        self._lines.append(f"{label}:")
+        self.lines.append(f"{label}:")
         self.block = label
         self._pointers.clear()
 
     def jump(self, label: str) -> None:
-        self._lines.append(f"br label %{label}")
+        self.lines.append(f"br label %{label}")
 
     def branch(self, condition: Value, if_true: str, if_false: str, *, likely: bool | None = None) -> None:
         weights = {None: "", True: "i32 30, i32 1", False: "i32 1, i32 1000"}[likely]
         hint = weights and f', !prof !{{!"branch_weights", {weights}}}'
-        self._lines.append(f"br {condition}, label %{if_true}, label %{if_false}{hint}")
+        self.lines.append(f"br {condition}, label %{if_true}, label %{if_false}{hint}")
 
     def phi(self, first: Value, block: str) -> Phi:
         """Emit a phi that is `first` when control comes from `block`. The caller adds its other incoming values."""
         phi = Phi(Value(self, f"%v{next(self._serials)}", first.dtype, first.lanes))
         phi.add_incoming(first, block)
-        self._lines.append(phi)
+        self.lines.append(phi)
         return phi
 
     def finish(self, result: Value | int = 0) -> None:
         result = self.word(result)
         self._result_type = result.type
-        self._lines.append(f"ret {result}")
+        self.lines.append(f"ret {result}")
 
     @contextmanager
     def loop(self, end: Value | int, *carried: Value, step: int = 1) -> Iterator[CountedLoop]:

@@ -5,17 +5,20 @@ import functools
 import importlib
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 from numba.extending import get_cython_function_address
 
 from gradwire_engine.codegen.ir import Module
 
 _SCIPY_SPECIAL = "scipy.special.cython_special"  # It is loaded on first use.
 _lock = threading.Lock()
+_idle_machines: list[llvm.TargetMachine] = []
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,6 @@ def _create_target_machine() -> llvm.TargetMachine:
     return target.create_target_machine(cpu=cpu, features=features, opt=1, codemodel="jitdefault", jit=True)
 
 
-_shared_machine = functools.cache(_create_target_machine)
-
-
 @functools.cache
 def describe_target() -> str:
     return f"{llvm.llvm_version_info} {llvm.get_process_triple()} {llvm.get_host_cpu_name()} {_host_features()}"
@@ -71,14 +71,41 @@ class ObjectFile(NamedTuple):
 
 
 def compile_module(module: Module) -> ObjectFile:
-    """LLVM's memory use stays level only if no IR passes run, and one shared target machine emits all object files."""
+    """Several threads can do this at once. LLVM's memory use stays level only if no IR passes run."""
     text = str(module)
     # A context keeps every type and constant that it has seen, so each module gets its own.
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
-        parsed.triple, parsed.data_layout = _shared_machine().triple, str(_shared_machine().target_data)
-        code = _shared_machine().emit_object(parsed)
+    with _borrow_machine() as machine, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        code = _emit_object(machine, parsed)
     externals = [name for name in module.declarations if not (name.startswith("llvm.") or name in module.functions)]
     return ObjectFile(code, list(module.functions), externals)
+
+
+@contextmanager
+def _borrow_machine() -> Iterator[llvm.TargetMachine]:
+    """Target machines are reused, because a new one for each module would let LLVM's memory use grow."""
+    try:
+        machine = _idle_machines.pop()
+    except IndexError:
+        machine = _create_target_machine()
+    try:
+        yield machine
+    finally:
+        _idle_machines.append(machine)
+
+
+def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """Do what `machine.emit_object` does, but without the lock that llvmlite takes around every call.
+
+    LLVM needs no lock between threads that have their own contexts and target machines.
+    """
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 class MachineCode:
@@ -86,8 +113,7 @@ class MachineCode:
 
     def __init__(self, file: ObjectFile) -> None:
         with _lock:
-            machine = _create_target_machine()
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _create_target_machine())
             for name in file.externals:  # LLVM finds the process's symbols only once an engine has been created.
                 _link(name)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(file.code))

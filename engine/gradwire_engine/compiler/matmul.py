@@ -119,7 +119,9 @@ class _Product:
         pack_a = a.strides[-2] == 1 and _exceeds_cache(a, k_axis=-1) and is_wide
         pack_b = b.strides[-1] != 1 or (_exceeds_cache(b, k_axis=-2) and block_rows > TILE_ROWS)
         before, packed = [], self._packed
-        if pack_b and not packed and chunk_rows < self._m and self._m >= _MIN_BLOCKS_TO_PACK_FIRST * block_rows:
+        is_unaligned = b.strides[-2] % tiles.lanes and self._n > tiles.panel_columns and self._k >= BLOCK_DEPTH
+        has_many_blocks = chunk_rows < self._m and self._m >= _MIN_BLOCKS_TO_PACK_FIRST * block_rows
+        if (pack_b or is_unaligned) and has_many_blocks and not packed:
             before = [_pack(b, tiles)]
             packed = before[0].writes[0]
         unrolled_tile = 0

@@ -81,11 +81,12 @@ class _Uses:
 
     def add(self, step: Step) -> None:
         self.used |= _buffers(step)
-        self.written.update(view.buffer for view in step.writes)
+        self.written |= {view.buffer for view in step.writes}
 
     def conflicts(self, step: Step) -> set[Buffer]:
         """Return the buffers because of which a step must keep its order with these."""
-        return self.written & _buffers(step) | self.used.intersection(view.buffer for view in step.writes)
+        read_later = {view.buffer for view in step.reads if view.buffer in self.written}
+        return read_later | {view.buffer for view in step.writes if view.buffer in self.used}
 
 
 class _Pipeline:
@@ -123,6 +124,8 @@ class _Pipeline:
         return earlier
 
     def _try_to_add(self, kernel: DivisibleKernel) -> bool:
+        if self.kernels and (kernel.max_chunks < 2 or self._uses.used.isdisjoint(_buffers(kernel))):
+            return False
         parts_of: dict[Buffer, int] = {}
         for access in (*kernel.loads, *kernel.stores):
             parts_of[access.view.buffer] = math.gcd(_count_parts(access), parts_of.get(access.view.buffer, 0))

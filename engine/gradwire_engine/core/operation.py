@@ -6,6 +6,7 @@ formulas and its schema. Its body gives the primitives, and runs in the phases t
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -183,6 +184,13 @@ class RecordedCall(RecordedOp):
         scope.draw_count = 0
         arguments = [scope.expanded[x] if isinstance(x, Tensor) else x for x in self.arguments]
         return _as_tuple(self._run_body(arguments))
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """Text that is equal for two calls only if they compute the same function of their tensors."""
+        numbers = [Tensor.__name__ if isinstance(x, Tensor) else x for x in self.arguments]
+        with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+            return repr([self.operation.name, self.attributes, numbers, list(self.parameters or ())])
 
     @property
     def branches(self) -> Sequence[Tensor | None]:

@@ -40,6 +40,7 @@ def forward(model: Model, outputs: Sequence[str], feed: Feed) -> dict[str, Array
 @dataclass(frozen=True)
 class ForwardQuery(Query[dict[str, Array]]):
     outputs: tuple[str, ...]
+    needs_only_values = True
 
     def computed(self) -> tuple[str, ...]:
         return self.outputs

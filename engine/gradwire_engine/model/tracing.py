@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from gradwire_engine.compiler.plan import Guard, Plan, ResultKey
 from gradwire_engine.core.dtypes import Array, DType
@@ -20,6 +20,7 @@ from gradwire_engine.primitives.base import Cotangents, Placeholder
 from gradwire_engine.primitives.layout import broadcast
 from gradwire_engine.transforms.blocks import map_points
 from gradwire_engine.transforms.expansion import expand
+from gradwire_engine.transforms.outlining import expand_layers
 from gradwire_engine.transforms.reverse import pull_back
 
 R = TypeVar("R", covariant=True)
@@ -35,6 +36,8 @@ def value_key(name: str) -> ResultKey:
 @dataclass(frozen=True)
 class Query(Generic[R]):
     """What a call asks of a graph. It holds no arrays, because it is part of the program's cache key."""
+
+    needs_only_values: ClassVar[bool] = False
 
     def computed(self) -> tuple[str, ...]:
         """Return the nodes whose values the query needs."""
@@ -105,6 +108,8 @@ class Trace:
 
     def plan(self, query: Query[Any]) -> Plan:
         """Return the query's plan, with the options that any call may have: `check_finite` and `batch`."""
+        if query.needs_only_values and self.binding.sizes and not self.binding.check_finite:
+            expand_layers([self.graph[name] for name in query.computed()])
         self.expand(query)
         if self.binding.check_finite:
             for node in toposort([self.graph[name] for name in query.computed()]):

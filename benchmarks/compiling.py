@@ -1,4 +1,4 @@
-"""Measures how the time to a first gradient grows with the number of nodes."""
+"""Measures how the time to a first gradient grows with the number of nodes, and with a derivative's order."""
 
 import statistics
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from harness import fresh_client, print_heading, print_row, time_call
 
 NODE_COUNTS = (1_000, 10_000, 100_000)
+ORDERS = (2, 4, 8, 12)
 Nodes = list[dict[str, Any]]
 
 
@@ -33,6 +34,13 @@ def wide_graph(count: int) -> Nodes:
     return [*nodes, _node("all", "stack", *(f"s{k}" for k in half)), _node("y", "sum", "all")]
 
 
+def nested_derivative(order: int) -> Nodes:
+    """Return a graph whose gradient is a formula's derivative of this order."""
+    nodes = [_parameter("x"), {"name": "d0", "expr": "exp(-x^2 / 2) * sin(3 * x) / (1 + x^2)"}]
+    nodes += [_node(f"d{k + 1}", "grad", f"d{k}", "x") for k in range(order - 1)]
+    return [*nodes, _node("y", "sum", f"d{order - 1}")]
+
+
 def _time_first_gradient(nodes: Nodes) -> float:
     with fresh_client() as client:
         return time_call(lambda: client.backward("y", nodes=nodes))
@@ -47,6 +55,8 @@ def main() -> None:
             times[count].append(_time_first_gradient(make(count)))
         small, medium, large = map(statistics.mean, times.values())
         print_row(name, small, medium, large, max(medium / small, large / medium))
+    print_heading(["Seconds to a first derivative", *(f"Order {order}" for order in ORDERS)])
+    print_row("A formula of ten ops", *(_time_first_gradient(nested_derivative(order)) for order in ORDERS))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ SCRIPTS = (
     "tables",
     "derivatives",
     "control_flow",
+    "recurrences",
+    "imported",
     "odes",
     "sparse",
     "sampling",

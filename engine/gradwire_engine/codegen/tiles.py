@@ -12,8 +12,8 @@ from gradwire_engine.codegen import disk_cache
 from gradwire_engine.codegen.ir import FunctionBuilder, Module, Value
 from gradwire_engine.codegen.machine import MachineCode, VectorUnit, compile_module
 from gradwire_engine.core.dtypes import ITEMSIZE, DType
-from gradwire_engine.core.memory import address
-from gradwire_engine.runtime.kernels.matmul import TILE_ROWS, UNROLL
+from gradwire_engine.core.memory import ALIGNMENT, address
+from gradwire_engine.runtime.kernels.matmul import PREFETCH_BYTES, TILE_ROWS, UNROLL
 
 _MAX_PACKED_ROWS = 4
 _STRIP_LANES = 8  # the smallest power of two that holds TILE_ROWS elements
@@ -58,16 +58,19 @@ class Tiles:
     ) -> None:
         """Write a tile that keeps `rows` by `vectors` sums in registers, while it steps along the inner axis.
 
-        A tile whose step through `a` is known expects a packed `b`, and takes UNROLL steps per iteration. If
+        A tile whose step through `a` is known expects a packed `b`, and takes UNROLL steps per iteration. Each
+        iteration also prefetches at `ahead`, which moves by `ahead_step`, since the tile leaves memory idle. If
         `earlier_depth` is positive, `c` already holds the sums of the earlier blocks, and the tile adds to them.
         """
-        function = FunctionBuilder(module, name, 10)
-        c, c_row, a, a_row, a_step, b, b_step, depth, width, earlier_depth = function.parameters
+        function = FunctionBuilder(module, name, 12)
+        c, c_row, a, a_row, a_step, b, b_step, depth, width, earlier_depth, ahead, ahead_step = function.parameters
         row_offsets = [(known_a_row or a_row) * i for i in range(rows)]
         steps = UNROLL if known_a_step else 1
         zeros = [function.constant(0, self.dtype, self.lanes)] * (rows * vectors)
-        with function.loop(depth, a, b, *zeros, step=steps) as loop:
-            a_column, b_row, *sums = loop.carried
+        with function.loop(depth, a, b, ahead, *zeros, step=steps) as loop:
+            a_column, b_row, upcoming, *sums = loop.carried
+            for offset in range(0, PREFETCH_BYTES if known_a_step else 0, ALIGNMENT):
+                function.prefetch(upcoming, offset)
             for _ in range(steps):
                 b_vectors = [self._load(b_row, j * self.vector_bytes) for j in range(vectors)]
                 for i, offset in enumerate(row_offsets):
@@ -76,10 +79,10 @@ class Tiles:
                         sums[i * vectors + j] = factor.fma(b_vector, sums[i * vectors + j])
                 a_column += known_a_step or a_step
                 b_row += vectors * self.vector_bytes if known_a_step else b_step
-            loop.carried = [a_column, b_row, *sums]
+            loop.carried = [a_column, b_row, upcoming + ahead_step, *sums]
 
         places = [(c + c_row * i, j * self.vector_bytes) for i in range(rows) for j in range(vectors)]
-        sums = loop.carried[2:]
+        sums = loop.carried[3:]
         totals = function.replace_if(
             earlier_depth > 0, sums, lambda: [self._load(*at) + part for at, part in zip(places, sums, strict=True)]
         )

@@ -15,6 +15,7 @@ from gradwire_engine.runtime.native import OK, Address, ArrayRef, FixedKernel, P
 BLOCK_DEPTH = 256
 TILE_ROWS = 6
 UNROLL = 4
+PREFETCH_BYTES = 128
 MAX_BLOCK_ROWS = 192
 PACKED_PANELS_BYTES = 128 << 10  # The scratch memory holds some packed panels of `b`, and then the strips of `a`.
 _MIN_EFFICIENT_ROWS = 4  # A lower tile has too few sums to keep the processor's multipliers busy.
@@ -60,6 +61,22 @@ class MatmulArgs(NamedTuple):
 
 
 @native
+def _next_group(args: MatmulArgs, b: int, k: int, left: int, columns: int) -> tuple[int, int, int, int]:
+    """Return the part of `b` that will be packed next, as runs of bytes: its address, their stride, number and length.
+
+    A weight that is used for few rows comes from main memory, so the tiles fetch it while they work on the last part.
+    """
+    left += args.group_columns
+    if left >= columns:
+        k, left = (k + BLOCK_DEPTH, 0) if k + BLOCK_DEPTH < args.k else (0, columns)  # The next chunk has those.
+    start = b + k * args.b_k_stride + left * args.b_column_stride
+    depth, width = min(BLOCK_DEPTH, args.k - k) if args.pack_b else 0, min(args.group_columns, columns)
+    if args.b_column_stride == args.itemsize:
+        return start, args.b_k_stride, depth, width * args.itemsize
+    return start, args.b_column_stride, width if depth else 0, depth * args.itemsize
+
+
+@native
 def _multiply_block(args: MatmulArgs, c: int, a: int, b: int, rows: int, columns: int, scratch: int) -> None:
     itemsize, lanes, panel_columns = args.itemsize, args.lanes, args.panel_columns
     tiles, c_row = pointer(args.tiles, np.int64), args.n * itemsize
@@ -82,7 +99,8 @@ def _multiply_block(args: MatmulArgs, c: int, a: int, b: int, rows: int, columns
             last = (group - 1) // panel_columns * panel_columns
             last_tiles = (group - last - 1) // lanes * TILE_ROWS - 1  # Adding a height gives a tile's index.
             full_tiles = (panel_columns // lanes - 1) * TILE_ROWS - 1
-            top = 0
+            upcoming, run_stride, runs, run_bytes = _next_group(args, b, k, left, columns)
+            run = offset = top = 0
             while top < rows:
                 height = min(TILE_ROWS, rows - top)
                 if TILE_ROWS < rows - top <= 2 * _MIN_EFFICIENT_ROWS and not args.pack_a:
@@ -92,7 +110,12 @@ def _multiply_block(args: MatmulArgs, c: int, a: int, b: int, rows: int, columns
                     index = (last_tiles if j == last else full_tiles) + height
                     tile = unrolled_tile if unrolled_tile and index == full_tiles + TILE_ROWS else tiles[index]
                     panel, width = panels + j * b_column, min(panel_columns, group - j)
-                    call(tile, (corner + j * itemsize, c_row, strip, a_row, a_step, panel, b_step, depth, width, k))
+                    ahead, step = (upcoming + run * run_stride + offset, run_stride) if run < runs else (panel, 0)
+                    target = corner + j * itemsize
+                    call(tile, (target, c_row, strip, a_row, a_step, panel, b_step, depth, width, k, ahead, step))
+                    offset += PREFETCH_BYTES
+                    if offset >= run_bytes:
+                        run, offset = run + depth // UNROLL, 0
                 top += height
 
 

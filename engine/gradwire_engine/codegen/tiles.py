@@ -69,8 +69,8 @@ class Tiles:
         zeros = [function.constant(0, self.dtype, self.lanes)] * (rows * vectors)
         with function.loop(depth, a, b, ahead, *zeros, step=steps) as loop:
             a_column, b_row, upcoming, *sums = loop.carried
-            for offset in range(0, PREFETCH_BYTES if known_a_step else 0, ALIGNMENT):
-                function.prefetch(upcoming, offset)
+            for line in range(0, PREFETCH_BYTES if known_a_step else 0, ALIGNMENT):
+                function.prefetch(upcoming, line)
             for _ in range(steps):
                 b_vectors = [self._load(b_row, j * self.vector_bytes) for j in range(vectors)]
                 for i, offset in enumerate(row_offsets):

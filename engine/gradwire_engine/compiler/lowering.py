@@ -90,7 +90,7 @@ class Lowering:
         """Lower the nodes that these tensors need, except those that have been lowered already."""
         for node in toposort(tensors, stop=lambda node: node.outputs[0] in self.places):
             safepoint()
-            place = _find_rule(type(node.op))(node.op, self, node)
+            place = lower(node.op, self, node)
             if isinstance(place, list):
                 self.places.update(zip(node.outputs, place, strict=True))
             else:
@@ -209,9 +209,6 @@ def new_result(node: Node, index: int = 0) -> View:
 def lower(op: object, lowering: Lowering, node: Node) -> Source | list[Source]:
     """Emit the statements that compute a node, and return the place of its result, or a list for several results."""
     raise NotImplementedError(f"the primitive {op!r} has no lowering rule; register one with `@lower.register`")
-
-
-_find_rule = functools.cache(lower.dispatch)
 
 
 @lower.register

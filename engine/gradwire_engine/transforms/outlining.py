@@ -49,7 +49,7 @@ def expand_layers(tensors: Sequence[Tensor]) -> None:
     first = min(range(first, first + (end - first) % period + 1), key=lambda start: sum(passed_on(start)))
     starts = range(first, end - period + 1, period)
     layers = [_describe(nodes[start : start + period]) for start in starts]
-    results = np.flatnonzero(np.any([passed_on(start) for start in starts], axis=0))
+    results = np.flatnonzero(np.any([passed_on(start) for start in starts], axis=0)).tolist()
     if not (function := _trace_layer(layers[0], results)):
         return
     for layer in layers:

@@ -18,7 +18,7 @@ from gradwire_engine.model.feed import Feed
 from gradwire_engine.model.model import Backend
 from gradwire_engine.model.queries import forward
 from gradwire_engine.runtime.thread_pool import ThreadPool
-from gradwire_server.protocol.params import RestoreParams
+from gradwire_server.protocol.params import NewSessionParams
 from gradwire_server.sessions.onnx import decode_onnx
 
 POOL = ThreadPool()
@@ -58,7 +58,7 @@ def text(batch: int, length: int) -> dict[str, Any]:
 
 
 def compare(path: Path, cases: dict[str, dict[str, Any]]) -> None:
-    model = decode_onnx(path.read_bytes(), RestoreParams())
+    model = decode_onnx(path.read_bytes(), NewSessionParams())
     model.backend = Backend(POOL)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = POOL.size

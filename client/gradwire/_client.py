@@ -179,8 +179,7 @@ class BaseClient(DerivativeCalls, Generic[S]):
         """
         named = {"start": start, "sigma": sigma, "fixed": fixed, "level": level, "decimal": decimal, "charset": charset}
         body = build_fit_request(formula, data, predict, {**named, **options})
-        report = FitReport.read(await self._transport.send("POST", "/v1/fit", body))
-        return ModelFit.of_report(report)
+        return ModelFit.of_report(FitReport.read(await self._transport.send("POST", "/v1/fit", body)))
 
     @remote_call
     async def sample(
@@ -200,9 +199,7 @@ class BaseClient(DerivativeCalls, Generic[S]):
         """Draw from the posterior of a model, by the No-U-Turn sampler. The named arguments are those of `fit`."""
         named = {"start": start, "sigma": sigma, "fixed": fixed, "level": level, "decimal": decimal, "charset": charset}
         body = build_fit_request(formula, data, predict, {**named, **options, "return_draws": True})
-        report = PosteriorReport.read(await self._transport.send("POST", "/v1/sample", body))
-        emit_warnings({"warnings": report.deprecations})
-        return ModelPosterior.of_report(report)
+        return ModelPosterior.of_report(PosteriorReport.read(await self._transport.send("POST", "/v1/sample", body)))
 
     @remote_call
     async def preview(

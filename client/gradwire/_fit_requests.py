@@ -1,6 +1,5 @@
-"""Turns the arguments of `Client.fit` into a request. Only the columns that the model may use are sent."""
+"""Turns the arguments of `fit` and `sample` into a request. Only the columns that the model may use are sent."""
 
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from gradwire._requests import to_wire_array
 from gradwire_engine.core.errors import GraphError
 from gradwire_engine.fitting.roles import ColumnQuery
 from gradwire_engine.fitting.schemas import FitSettings
-from gradwire_server.files.headers import match_columns
+from gradwire_server.files.headers import used_columns
 from gradwire_server.files.mappings import to_cells
 
 
@@ -64,7 +63,7 @@ def _to_wire_table(data: Any, wanted: Sequence[str]) -> object:
     if not hasattr(data, "keys"):
         raise TypeError(f"data is a mapping of columns, a data frame or a file's path, not a {type(data).__name__}")
     keys = {str(key): key for key in data.keys()}  # noqa: SIM118, since a pandas Series iterates over its values
-    positions = set(itertools.chain(*match_columns(wanted, list(keys)).values()))
+    positions = used_columns(wanted, list(keys))
     return {
         header: _to_wire_column(header, data[keys[header]]) if k in positions else [] for k, header in enumerate(keys)
     }

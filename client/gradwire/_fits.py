@@ -1,7 +1,7 @@
 """The results of `minimize`, `least_squares` and `fit`, and how they print."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from gradwire._display import ERROR_DIGITS, align_columns, format_estimate, html
 from gradwire._results import Arrays, emit_warnings, from_wire_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.validation import ReplySchema
-from gradwire_engine.fitting.schemas import FitReport, Plot, PlotSeries, labels_by_axis
+from gradwire_engine.fitting.schemas import FitReport, Plot, PlotSeries, PosteriorReport, labels_by_axis
 from gradwire_engine.solvers.least_squares import FitResult
 from gradwire_engine.solvers.minimize import MinimizeResult
 from gradwire_engine.solvers.search.schemas import label_element
@@ -99,7 +99,7 @@ class Band:
     lower: Array
     upper: Array
     new_lower: Array | None = None
-    """The wider band for new observations. Only `fit` gives it, and only if their scatter is known."""
+    """The wider band for new observations. Only a model from text has one, and only if their scatter is known."""
     new_upper: Array | None = None
 
     @classmethod
@@ -174,14 +174,36 @@ class Fit(_Solution):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class ModelFit(Fit):
+class ModelResult:
+    """What fitting and sampling both report for a model that is written as text."""
+
+    level: float
+    intervals: Arrays
+    """The low and the high end of each confidence or central credible interval, along a new first axis."""
+    rows: int
+    dropped: int
+    """How many rows were left out for a missing value."""
+    dropped_rows: Array
+    """Their positions among the data's rows."""
+    columns: Mapping[str, str]
+    """The header of the column that each name was read from."""
+    plot: Plot | None
+
+    @classmethod
+    def _read_report(cls, report: FitReport | PosteriorReport, known: Container[str]) -> dict[str, Any]:
+        """Return the fields that are not yet `known`, and pass on the warnings about deprecated spellings."""
+        emit_warnings({"warnings": report.deprecations})
+        fields = {name: getattr(report, name) for name in cls.__dataclass_fields__ if name not in known}
+        arrays = {"intervals": Arrays(report.intervals), "dropped_rows": from_wire_array(report.dropped_rows)}
+        return fields | arrays | {"plot": _decode_plot(report.plot), "groups": report.groups}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ModelFit(Fit, ModelResult):
     """The result of `fit`. It prints as a report."""
 
     method: str
     """One of "least squares", "maximum likelihood" and "maximum a posteriori"."""
-    level: float
-    intervals: Arrays
-    """The low and the high end of each parameter's confidence interval, along a new first axis."""
     p_values: Arrays
     """Two-sided, for the hypothesis that the parameter is 0."""
     correlations: Array
@@ -189,7 +211,7 @@ class ModelFit(Fit):
     derived: Mapping[str, Band]
     """Each definition that uses no column."""
     log_likelihood: float | None
-    """Like `aic` and `bic`, this is None unless the fit converged, and under a robust penalty."""
+    """Like `aic` and `bic`, this is None if the fit is robust or did not converge."""
     aic: float | None
     bic: float | None
     residual_sd: float | None
@@ -199,32 +221,20 @@ class ModelFit(Fit):
     """A value for each row that was used. With several responses, there is one such vector for each."""
     residuals: Array
     """The observed values less the fitted ones."""
-    rows: int
-    dropped: int
-    """How many rows were left out for a missing value."""
-    dropped_rows: Array
-    """Their positions among the data's rows."""
-    columns: Mapping[str, str]
-    """The header of the column that each name was read from."""
     rivals: Sequence[Arrays]
     """The parameters at each other local minimum that fits as well."""
-    plot: Plot | None
 
     @classmethod
     def of_report(cls, report: FitReport) -> "ModelFit":
-        """Build the result from the server's reply, and pass on its warnings about deprecated spellings."""
-        emit_warnings({"warnings": report.deprecations})
+        """Build the result from the server's reply."""
         base = replace(Fit.of(report, str), groups=report.groups)
         by_index = {label: label_element(name, index) for name, index, label in base._elements()}
-        fields = {name: getattr(report, name) for name in cls.__dataclass_fields__.keys() - vars(base).keys()}
-        fields |= {name: Arrays(fields[name]) for name in ("intervals", "p_values")}
-        fields |= {
-            name: from_wire_array(fields[name]) for name in ("correlations", "fitted", "residuals", "dropped_rows")
-        }
+        fields = cls._read_report(report, vars(base))
+        fields["p_values"] = Arrays(report.p_values)
+        fields |= {name: from_wire_array(fields[name]) for name in ("correlations", "fitted", "residuals")}
         fields |= {name: [by_index.get(x, x) for x in getattr(base, name)] for name in ("names", "undetermined")}
         fields["derived"] = {name: Band.of(derived) for name, derived in report.derived.items()}
         fields["rivals"] = [Arrays(rival.parameters) for rival in report.rivals]
-        fields["plot"] = decode_plot(report.plot)
         return cls(**vars(base) | fields)
 
     def _repr_html_(self) -> str:
@@ -271,7 +281,7 @@ class ModelFit(Fit):
             yield f"strong correlations: {', '.join(shown)}"
 
 
-def decode_plot(plot: Plot | None) -> Plot | None:
+def _decode_plot(plot: Plot | None) -> Plot | None:
     return plot and plot.model_copy(update={"series": list(map(_decode_series, plot.series))})
 
 

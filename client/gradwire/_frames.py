@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gradwire_engine.core.errors import quote
-from gradwire_server.files.headers import match_columns, match_headers
+from gradwire_server.files.headers import match_headers, used_columns
 from gradwire_server.files.mappings import table_of_columns
 from gradwire_server.files.rows import FOOTER_ROWS, is_summary_label, summary_row_error
 from gradwire_server.files.tables import Table, table_error
@@ -34,7 +34,7 @@ def frame_to_table(frame: Any, names: Sequence[str]) -> Table:
     columns = [*(frame[key] for key in keys), *levels]
     headers = [str(key) for key in keys]
     headers += _index_headers([str(level.name or "") for level in levels], names, headers)
-    used = {position for positions in match_columns(names, headers).values() for position in positions}
+    used = used_columns(names, headers)
     for position, column in enumerate(columns):
         if position not in used:
             _reject_summary_rows(getattr(column, "iloc", column), index, is_index=position >= len(keys))

@@ -10,10 +10,10 @@ import numpy as np
 
 from gradwire._dependencies import optional_imports
 from gradwire._display import align_columns, format_estimate, html_table
-from gradwire._fits import Band, decode_plot
+from gradwire._fits import Band, ModelResult
 from gradwire._results import Arrays, from_wire_array
 from gradwire_engine.core.dtypes import Array
-from gradwire_engine.fitting.schemas import Plot, PosteriorReport, labels_by_axis
+from gradwire_engine.fitting.schemas import PosteriorReport, labels_by_axis
 from gradwire_engine.solvers.base import Draws
 from gradwire_engine.solvers.sample import SampleResult
 from gradwire_engine.solvers.search.schemas import label_element
@@ -122,35 +122,23 @@ class Posterior:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class ModelPosterior(Posterior):
+class ModelPosterior(Posterior, ModelResult):
     """The result of sampling a model that is written as text."""
 
     seed: int
     """The seed with which the same call gives the same draws."""
-    level: float
-    intervals: Arrays
-    """The low and the high end of each central credible interval, along a new first axis."""
     flat_priors: Sequence[str]
     """The parameters that have no prior, and so a flat one."""
     prediction: Band | None
     """With `predict`, the curve's posterior mean and its bands."""
-    rows: int
-    dropped: int
-    """How many rows were left out for a missing value."""
-    dropped_rows: Array
-    columns: Mapping[str, str]
-    """The header of the column that each name was read from."""
-    plot: Plot | None
 
     @classmethod
     def of_report(cls, report: PosteriorReport) -> "ModelPosterior":
         """Build the result from the server's reply."""
         base = vars(Posterior.of(report, Draws(draws=report.draws or {}, statistics=report.statistics or {}), str))
-        fields = {name: getattr(report, name) for name in ("groups", *cls.__dataclass_fields__.keys() - base.keys())}
-        fields["intervals"], fields["dropped_rows"] = Arrays(report.intervals), from_wire_array(report.dropped_rows)
+        fields = base | cls._read_report(report, base)
         fields["prediction"] = Band.of(report.prediction) if report.prediction else None
-        fields["plot"] = decode_plot(report.plot)
-        return cls(**base | fields)
+        return cls(**fields)
 
     def _describe(self) -> Iterator[str]:
         yield f"{next(super()._describe())}, on {self.rows:,} rows, with seed {self.seed}"

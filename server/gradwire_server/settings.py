@@ -4,12 +4,22 @@ import re
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gradwire_engine.core.context import DEFAULT_CONTEXT, CallContext
+from gradwire_engine.core.errors import GraphError
 from gradwire_engine.core.limits import MAX_NESTING, Limits, MemoryBudget
 
 KEYLESS_TENANT = "default"
@@ -70,13 +80,25 @@ class Settings(BaseSettings):
     max_call_seconds: Seconds = 600
 
     @classmethod
+    def read(cls, **given: Any) -> Self:
+        """Read the variables, over which `given` has priority. A fault is reported in one line."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            variable = f"GRADWIRE_{first['loc'][0]}: ".upper() if first["loc"] else ""
+            raise GraphError(variable + first["msg"].removeprefix("Value error, ")) from None
+
+    @classmethod
     def private(cls) -> Self:
         """Return the settings for computing in the caller's process. They keep the environment's limits and threads.
 
         Nothing is stored, and there is no busy polling, which would hog the caller's GIL.
         """
         empty = SecretStr("")
-        return cls(host="127.0.0.1", data=None, database=empty, ray=None, api_keys=empty, cors_origins=(), linger=0)
+        return cls.read(
+            host="127.0.0.1", data=None, database=empty, ray=None, api_keys=empty, cors_origins=(), linger=0
+        )
 
     def new_context(self) -> CallContext:
         """Return the context from which a server derives those of its calls and jobs.

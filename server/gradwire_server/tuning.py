@@ -32,9 +32,10 @@ def fast_imports() -> Iterator[None]:
     gc.disable()  # modules live as long as the process, so the collector never needs to scan them
     # numba probes for a BLAS, which no kernel uses. Hiding it saves importing scipy.linalg, a tenth of the start-up.
     sys.modules[_BLAS] = None  # type: ignore[assignment]
-    import gradwire_engine.runtime.runner  # noqa: F401
-
-    del sys.modules[_BLAS]
+    try:
+        import gradwire_engine.runtime.runner  # noqa: F401
+    finally:
+        del sys.modules[_BLAS]
     yield
     gc.freeze()
     gc.enable()

@@ -101,3 +101,14 @@ def test_sample_saves_its_draws_and_plots_them(gradwire, tmp_path):
     assert ElementTree.parse(tmp_path / "draws.svg").getroot().tag.endswith("svg")
     assert "take more draws" in gradwire(*model, "--draws", "20", "--save", "draws.npz", status=1)
     assert np.load(tmp_path / "draws.npz")["a"].shape == (4, 20, 2)
+
+
+def test_a_fit_without_a_server_reads_its_request_and_its_settings_as_a_server_does(gradwire, monkeypatch):
+    arguments = "fit", "data.csv", *DECAY, "--predict", "x=[1,2]", "--json"
+    remote = gradwire(*arguments)
+    monkeypatch.delenv("GRADWIRE_URL")
+    assert gradwire(*arguments) == remote
+    monkeypatch.setenv("GRADWIRE_MAX_CALL_SECONDS", "soon")
+    assert "GRADWIRE_MAX_CALL_SECONDS" in gradwire("fit", "data.csv", *DECAY, status=2)
+    monkeypatch.setenv("GRADWIRE_MAX_CALL_SECONDS", "0.0001")
+    assert "stopped after 0.0001 s" in gradwire("fit", "data.csv", *DECAY, status=2)

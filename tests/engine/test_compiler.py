@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from gradwire_engine.codegen.kernel_cache import GeneratedKernel
 from gradwire_engine.codegen.machine import VectorUnit
-from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.plan import Plan
 from gradwire_engine.compiler.program import Execution, Timing, run_once
+from gradwire_engine.compiler.stages import compile_plan
 from gradwire_engine.compiler.views import View
 from gradwire_engine.core.cancellation import CancelToken
 from gradwire_engine.core.context import DEFAULT_CONTEXT

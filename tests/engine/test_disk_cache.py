@@ -1,7 +1,12 @@
 """Generated kernels outlive the process that compiled them, and no state of their folder changes a result."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+from llvmlite.binding import ffi
 from scipy import special
 
 from gradwire_engine.codegen import disk_cache, kernel_cache
@@ -63,3 +68,20 @@ def test_the_folder_stays_within_its_limit_and_keeps_what_is_used(compilations, 
         assert compilations() == 0
         assert sum(path.stat().st_size for path in disk_cache.FOLDER.iterdir()) <= 40_000
     assert compilations("sin(x)", np.sin(X)) == 1
+
+
+def test_llvmlite_still_offers_the_call_that_lets_threads_compile_at_once():
+    assert callable(ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn)
+
+
+def test_a_first_start_says_that_it_compiles_and_a_later_one_mends_numbas_files(tmp_path):
+    def start():
+        command = [sys.executable, "-c", "import gradwire_engine.runtime.runner"]
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.run(command, env=variables, capture_output=True, check=True).stderr
+
+    assert b"compiling the kernels" in start()
+    _, first, *_ = sorted(tmp_path.rglob("*.nbc"))
+    first.write_bytes(damaged := first.read_bytes()[:-300])
+    assert start() == b""
+    assert first.read_bytes() != damaged

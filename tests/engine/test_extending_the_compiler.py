@@ -9,9 +9,9 @@ import pytest
 
 from gradwire_engine.codegen.elementwise import CODE_GENERATORS, _c_function
 from gradwire_engine.codegen.machine import VectorUnit
-from gradwire_engine.compiler.pipeline import compile_plan, lower_plan
 from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.compiler.program import run_once
+from gradwire_engine.compiler.stages import compile_plan, lower_plan
 from gradwire_engine.compiler.statements import Instruction
 from gradwire_engine.compiler.views import View
 from gradwire_engine.model.execution import explain
@@ -36,7 +36,7 @@ def plan_for(primitive):
 
 
 def test_every_elementwise_primitive_has_a_code_generator_and_none_is_unused():
-    assert CODE_GENERATORS.keys() == ELEMENTWISE - REMOVED_BY_SIMPLIFY
+    assert CODE_GENERATORS.keys() == ELEMENTWISE - REMOVED_BY_SIMPLIFY | {"shift_right"}  # Lowering chooses that one.
 
 
 def test_an_elementwise_primitive_with_no_code_generator_fails_in_lowering():

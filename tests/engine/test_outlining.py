@@ -75,3 +75,11 @@ def test_a_failure_names_its_own_layer(rng):
 def test_gradients_are_taken_through_the_layers_themselves(rng):
     model, feed = network(rng, y="sum(h6)"), Feed({"h0": rng.standard_normal((7, 5))})
     assert_close(backward(model, "y", ["n3"], feed).values["y"], forward(model, ["y"], feed)["y"])
+
+
+def test_equal_calls_may_have_different_numbers_of_results(rng):
+    tall = [f"t{k}" for k in range(DEPTH)]
+    layers = {f"h{k + 1}": f"h{k} + tanh(a{k} @ chunks(t{k}, shape=[5, 5])[0])" for k in range(DEPTH)}
+    model = network(rng, **layers, **dict.fromkeys(tall, "w0"))
+    tables = leaves({name: rng.standard_normal((15 if name == "t3" else 10, 5)) for name in tall})
+    assert_right(model.with_graph(model.graph.with_changed_nodes(tables)), ["h6"], rng)

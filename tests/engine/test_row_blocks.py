@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradwire_engine.compiler import row_blocks
-from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.program import run_once
+from gradwire_engine.compiler.stages import compile_plan
 from gradwire_engine.core.scope import use_scope
 from gradwire_engine.model.execution import get_binding, get_dependencies, get_program
 from gradwire_engine.model.feed import Feed

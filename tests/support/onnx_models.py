@@ -7,7 +7,7 @@ import onnxruntime
 
 from gradwire_engine.model.queries import forward
 from gradwire_engine.model.settings import CallSettings
-from gradwire_server.protocol.params import RestoreParams
+from gradwire_server.protocol.params import NewSessionParams
 from gradwire_server.sessions.onnx import decode_onnx
 
 
@@ -19,7 +19,7 @@ def parse(text, opset=20, **initializers):
 
 
 def load(content, **options):
-    return decode_onnx(content, RestoreParams(**options))
+    return decode_onnx(content, NewSessionParams(**options))
 
 
 def compute(model, outputs, **inputs):

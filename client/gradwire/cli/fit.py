@@ -20,8 +20,8 @@ from gradwire.cli.options import (
 from gradwire.cli.output import ExitStatus, print_result, report_errors
 from gradwire_engine.fitting.schemas import Intervals
 from gradwire_engine.solvers.least_squares import Penalty
+from gradwire_server.protocol.codecs import MSGPACK, decode, encode_msgpack
 from gradwire_server.protocol.messages import FitRequest
-from gradwire_server.protocol.problems import problem_for
 
 _NOT_IN_JSON = ("names", "_band", "plot", "start_losses")
 
@@ -67,26 +67,19 @@ def fit(plot: Path | None, url: str | None, as_json: bool, **given: Any) -> None
 
 
 def _compute(url: str | None, formula: str, data: Path, predict: Any, **options: Any) -> ModelFit:
-    """Without a URL, call the route's function itself. Starting a private server would take longer than most fits."""
+    """Without a URL, do without a private server, whose start would take longer than most fits."""
     if url:
         with connect(url) as client:
             return client.fit(formula, data, predict=predict, **options)
-    request = FitRequest.read(build_fit_request(formula, data, predict, options))
+    body = encode_msgpack(build_fit_request(formula, data, predict, options))
+    request = FitRequest.read(decode(body, MSGPACK))  # The route expects arrays in the form that they have on the wire.
     with optional_imports("computing without a URL", otherwise=GIVE_URL):
-        from gradwire_server.settings import Settings
         from gradwire_server.tuning import fast_imports
 
         with fast_imports():
-            from gradwire_engine.model.model import Backend
-            from gradwire_engine.runtime.thread_pool import ThreadPool
-            from gradwire_server.sessions import fits
+            from gradwire_server.fits import fit_without_server
 
-    settings = Settings.private()
-    try:
-        with settings.new_context():
-            return ModelFit.of_report(fits.fit(request, Backend(ThreadPool(settings.threads))))
-    except (MemoryError, RecursionError) as error:
-        raise problem_for(error).error() from None
+    return ModelFit.of_report(fit_without_server(request))
 
 
 def _to_json(result: ModelFit) -> dict[str, object]:

@@ -58,7 +58,7 @@ def read_model_options(
         raise GraphError(f"--level takes a fraction such as 0.95, got {options['level']:g}")
     # Every model has a ~, so text without one is a file's name, or else a mistake that the parser explains.
     if "~" not in formula and ("=" not in formula and len(formula) < 256):
-        formula = read_model(Path(formula.removeprefix("@")))
+        formula = read_model(Path(formula))
     options |= {"bounds": _parse_bounds(bounds), "predict": _parse_rows(predict) or None}
     return options | {"formula": formula, "start": free | fixed, "fixed": list(fixed)}
 

@@ -14,21 +14,28 @@ from gradwire._posteriors import ModelPosterior
 from gradwire.cli.model_options import check_suffix, model_options, read_model_options
 from gradwire.cli.options import PATH, json_option, optional_url_option
 from gradwire.cli.output import ExitStatus, print_result, report_errors
-from gradwire_engine.solvers.sample import Mass
+from gradwire_engine.solvers.sample import Mass, SamplerOptions
 
+_DEFAULTS = SamplerOptions.model_construct()
 _NOT_IN_JSON = ("draws", "statistics")
 
 
 @click.command()
 @model_options
-@click.option("--chains", default=4, show_default=True, help="The number of chains.")
-@click.option("--warmup", default=1000, show_default=True, help="Each chain's iterations that only tune the sampler.")
-@click.option("--draws", default=1000, show_default=True, help="Each chain's iterations that are kept.")
-@click.option("--target-accept", default=0.8, show_default=True, help="Raise it if iterations diverge.")
+@click.option("--chains", default=_DEFAULTS.chains, show_default=True, help="The number of chains.")
 @click.option(
-    "--mass", type=click.Choice(get_args(Mass)), default="diagonal", show_default=True, help="The mass matrix."
+    "--warmup", default=_DEFAULTS.warmup, show_default=True, help="Each chain's iterations that only tune the sampler."
 )
-@click.option("--max-depth", default=10, show_default=True, help="The greatest depth of an iteration's tree.")
+@click.option("--draws", default=_DEFAULTS.draws, show_default=True, help="Each chain's iterations that are kept.")
+@click.option(
+    "--target-accept", default=_DEFAULTS.target_accept, show_default=True, help="Raise it if iterations diverge."
+)
+@click.option(
+    "--mass", type=click.Choice(get_args(Mass)), default=_DEFAULTS.mass, show_default=True, help="The mass matrix."
+)
+@click.option(
+    "--max-depth", default=_DEFAULTS.max_depth, show_default=True, help="The greatest depth of an iteration's tree."
+)
 @click.option("--seed", type=int, help="The same seed gives the same draws.")
 @click.option("--save", type=PATH, help="Write the draws to this .csv or .npz file.")
 @click.option("--plot", type=PATH, help="Draw the traces and the densities in this .png, .svg or .pdf file.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from gradwire._dependencies import optional_imports
 from gradwire.cli.options import PATH, json_option
@@ -25,7 +25,7 @@ _parse_integer = TypeAdapter(int).validate_python  # Unlike `int`, this reads "2
     "--threads",
     type=_parse_integer,
     metavar="INTEGER",
-    show_default="all cores",
+    show_default="the cores, up to 16",
     help="How many threads share a large call.",
 )
 @click.option("--sync", is_flag=True, help="Wait for the disk before each reply to a change.")
@@ -43,12 +43,7 @@ def serve(**options: Any) -> None:
 
     # An option or a flag that was left out must not override its variable.
     given = {name: value for name, value in options.items() if value is not None and value is not False}
-    try:
-        settings = Settings(**given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        variable = f"GRADWIRE_{first['loc'][0]}: ".upper() if first["loc"] else ""
-        raise GraphError(variable + first["msg"].removeprefix("Value error, ")) from None
+    settings = Settings.read(**given)
     with optional_imports("'gradwire serve'"), fast_imports():
         from gradwire_server import serving  # imported last, so that a wrong setting need not wait for numba
     serving.serve(settings)

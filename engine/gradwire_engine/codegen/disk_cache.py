@@ -49,7 +49,7 @@ def read(key: str) -> ObjectFile | None:
 
 
 def write(keys: Sequence[str], found: ObjectFile) -> None:
-    """Store one object file under several keys, each of which becomes a hard link to it."""
+    """Store one object file under several keys, as hard links. Without those, the first key still serves."""
     global _room
     body = orjson.dumps([keys, found.functions, found.externals]) + b"\n" + found.code
     draft = FOLDER / f"{secrets.token_hex()}.draft"
@@ -59,10 +59,12 @@ def write(keys: Sequence[str], found: ObjectFile) -> None:
         if _room < 0:
             _room = _make_room() - len(body)
         draft.write_bytes(_digest(body) + body)
+        draft.replace(first := FOLDER / keys[0])
         for key in keys[1:]:
             (FOLDER / key).unlink(missing_ok=True)
-            os.link(draft, FOLDER / key)
-        draft.replace(FOLDER / keys[0])
+            os.link(first, FOLDER / key)
+    with suppress(OSError):
+        draft.unlink()  # It is left only if the writing failed.
 
 
 def _make_room() -> int:

@@ -1,7 +1,7 @@
 """The generated kernels that are loaded in this process, by their spec."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias
 
 from gradwire_engine.codegen import disk_cache
@@ -36,18 +36,16 @@ def get_kernels(specs: Iterable[Spec]) -> dict[Spec, GeneratedKernel]:
     cached = {spec: _cache.get(spec) for spec in dict.fromkeys(specs)}
     kernels = {spec: kernel for spec, kernel in cached.items() if kernel}
     missing = [spec for spec in cached if spec not in kernels]
-    if missing:
-        threads = min(usable_cores(), _MAX_THREADS, len(missing))
-        with ThreadPoolExecutor(threads, "gradwire-llvm") as executor:
-            for start in range(0, len(missing), threads * _KERNELS_PER_MODULE):
-                require_blocking()
-                batch = missing[start : start + threads * _KERNELS_PER_MODULE]
-                for spec, kernel in zip(batch, _load(batch, executor, threads), strict=True):
-                    kernels[spec] = _cache[spec] = kernel
+    threads = min(usable_cores(), _MAX_THREADS) if missing else 1
+    for start in range(0, len(missing), threads * _KERNELS_PER_MODULE):
+        require_blocking()
+        batch = missing[start : start + threads * _KERNELS_PER_MODULE]
+        for spec, kernel in zip(batch, _load(batch, threads), strict=True):
+            kernels[spec] = _cache[spec] = kernel
     return kernels
 
 
-def _load(specs: Sequence[Spec], executor: Executor, threads: int) -> list[GeneratedKernel]:
+def _load(specs: Sequence[Spec], threads: int) -> list[GeneratedKernel]:
     keys, modules = zip(*map(_write, specs), strict=True)
     loaded: dict[str, GeneratedKernel] = {}
     for key in keys:
@@ -57,8 +55,9 @@ def _load(specs: Sequence[Spec], executor: Executor, threads: int) -> list[Gener
     shares: list[dict[str, Module]] = [{} for _ in range(min(threads, len(new)))]
     for key in sorted(new, key=lambda key: -new[key].length):
         min(shares, key=lambda share: sum(module.length for module in share.values()))[key] = new[key]
-    for found in executor.map(_compile, shares):
-        loaded |= found
+    with ThreadPoolExecutor(threads, "gradwire-llvm") as executor:
+        for found in (executor.map if len(shares) > 1 else map)(_compile, shares):
+            loaded |= found
     return [loaded[key] for key in keys]
 
 

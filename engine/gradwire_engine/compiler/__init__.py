@@ -1,1 +1,1 @@
-"""Compiles a graph of primitives to bytecode. `pipeline.py` lists the stages, and `printing.py` shows their output."""
+"""Compiles a graph of primitives to bytecode. `stages.py` lists the stages, and `printing.py` shows their output."""

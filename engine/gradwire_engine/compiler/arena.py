@@ -22,9 +22,9 @@ def plan_arena(instructions: Routine, sizes: Mapping[Buffer, int] | None = None)
     for index, (instruction, buffers) in enumerate(zip(instructions, uses, strict=True)):
         dying = dict.fromkeys(buffer for buffer in buffers if last_use[buffer] == index)
         reusable = _reusable_in_place(instruction, {buffer for buffer in dying if buffer in offsets})
-        for view in instruction.writes if reusable else ():
+        for view in instruction.writes:
             is_new = view.buffer in aligned and view.buffer not in offsets
-            if is_new and (operand := reusable.pop(_layout(view), None)):
+            if reusable and is_new and (operand := reusable.pop(_layout(view), None)):
                 offsets[view.buffer] = offsets[operand]
                 del dying[operand]
         for buffer in buffers:

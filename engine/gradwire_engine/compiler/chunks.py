@@ -7,6 +7,8 @@ from gradwire_engine.core.errors import LimitError
 
 _MIN_WORK_PER_CHUNK = 50_000
 _USUAL_CHUNKS = 32
+USUAL_BLOCKS = 8
+"""The usual count for a product or a pipeline, whose chunks each have a set-up to repay."""
 # A run can be cancelled only between chunks. These amounts take about a tenth of a second, and half a minute.
 _LONG_CHUNK_WORK, _MAX_WORK_PER_CHUNK = 2**31, 2**39
 

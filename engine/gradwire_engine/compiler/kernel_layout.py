@@ -1,4 +1,4 @@
-"""Turns a fused group into a call to a generated kernel: orders its loops, and cuts the outermost one into chunks.
+"""Turns a fused group into a call to a generated kernel: orders its loops, and says how the outermost is cut.
 
 A reduction may need two more instructions. One sets its result to the identity beforehand, and one combines the
 chunks' partial results afterwards.
@@ -41,20 +41,7 @@ def lay_out_kernel(group: Sequence[ArrayAssignment], stored: Set[Buffer], vector
     body = _KernelBody(group, stored)
     views = _order_axes(body.operands, list(body.row_indices.values()))
     shape = views[0].shape
-    before: list[DivisibleKernel] = []
-    after: list[DivisibleKernel] = []
-    for operand, view in enumerate(views if len(shape) > 1 and math.prod(shape) >= _MIN_ELEMENTS_TO_TRANSPOSE else ()):
-        # An operand that every row gathers anew, or scatters to, is worth a contiguous copy.
-        is_target = operand in body.stores
-        if view.strides[0] or _stride_kind(view) != "strided" or view.picked_rows or shape[0] < _MIN_ROWS_TO_TRANSPOSE:
-            continue
-        if not (is_target and body.stores[operand][1].accumulates):
-            original = view._replace(shape=tuple(n if step else 1 for n, step in zip(shape, view.strides, strict=True)))
-            copy = View.fresh(original.shape, view.dtype)
-            views[operand] = copy.broadcast(shape)
-            target, source = (original, copy) if is_target else (copy, original)
-            assignment = ArrayAssignment("cast", target.squeeze(), [source.squeeze()])
-            (after if is_target else before).extend(lay_out_kernel([assignment], {target.buffer}, vectors))
+    before, after = _copy_strided_operands(body, views, vectors)
     stores = [Access(views[operand], 1) for operand in body.stores]
     loads = [Access(view, 1) for operand, view in enumerate(views) if operand not in body.stores]
     work, max_chunks = (_estimate_work(group, views), _max_chunks([x.view for x in stores])) if shape else (0, 1)
@@ -67,6 +54,31 @@ def lay_out_kernel(group: Sequence[ArrayAssignment], stored: Set[Buffer], vector
         return _cut(body, list(views), chunk_length, vectors)
 
     return [*before, DivisibleKernel("fused", loads, stores, shape[0] if shape else 1, work, max_chunks, cut), *after]
+
+
+def _copy_strided_operands(
+    body: "_KernelBody", views: list[View], vectors: VectorUnit
+) -> tuple[list[DivisibleKernel], list[DivisibleKernel]]:
+    """Replace each view that every row gathers anew, or scatters to, by a contiguous copy.
+
+    Return the kernels that fill those copies, and the kernels that write them back.
+    """
+    shape = views[0].shape
+    before: list[DivisibleKernel] = []
+    after: list[DivisibleKernel] = []
+    if len(shape) < 2 or shape[0] < _MIN_ROWS_TO_TRANSPOSE or math.prod(shape) < _MIN_ELEMENTS_TO_TRANSPOSE:
+        return before, after
+    for operand, view in enumerate(views):
+        is_target = operand in body.stores
+        is_revisited = not view.strides[0] and _stride_kind(view) == "strided" and not view.picked_rows
+        if is_revisited and not (is_target and body.stores[operand][1].accumulates):
+            original = view._replace(shape=tuple(n if step else 1 for n, step in zip(shape, view.strides, strict=True)))
+            copy = View.fresh(original.shape, view.dtype)
+            views[operand] = copy.broadcast(shape)
+            target, source = (original, copy) if is_target else (copy, original)
+            assignment = ArrayAssignment("cast", target.squeeze(), [source.squeeze()])
+            (after if is_target else before).extend(lay_out_kernel([assignment], {target.buffer}, vectors))
+    return before, after
 
 
 def _cut(body: "_KernelBody", views: list[View], chunk_length: int, vectors: VectorUnit) -> Cut:

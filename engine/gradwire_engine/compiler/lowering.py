@@ -28,8 +28,8 @@ from gradwire_engine.core.context import safepoint
 from gradwire_engine.core.dtypes import FLOATS, DType
 from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Node, Tensor, toposort
-from gradwire_engine.primitives.base import Literal
-from gradwire_engine.primitives.elementwise import Cast, Elementwise
+from gradwire_engine.primitives.base import Literal, literal
+from gradwire_engine.primitives.elementwise import Cast, Elementwise, floor_divide
 from gradwire_engine.primitives.function import Function
 from gradwire_engine.primitives.indexing import PickRows
 from gradwire_engine.primitives.layout import Assemble, Broadcast, Permute, Reshape, Window
@@ -219,7 +219,12 @@ def _lower_literal(op: Literal, lowering: Lowering, node: Node) -> Source:
 @lower.register
 def _lower_elementwise(op: Elementwise, lowering: Lowering, node: Node) -> Source:
     get_code_generator(op.name)  # A primitive that has none fails here, before any code is generated.
-    return lowering.assign(op.name, new_result(node), *(lowering.places[x] for x in node.inputs))
+    sources, target = [lowering.places[x] for x in node.inputs], new_result(node)
+    if op is floor_divide and target.dtype in ("int32", "int64") and isinstance(divisor := sources[1], Literal):
+        bits = int(divisor.value).bit_length() - 1
+        if bits >= 0 and divisor.value == 1 << bits:  # No processor divides vectors of integers.
+            return lowering.assign("shift_right", target, sources[0], literal(bits, target.dtype).node.op_as(Literal))
+    return lowering.assign(op.name, target, *sources)
 
 
 @lower.register

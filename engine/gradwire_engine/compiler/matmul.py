@@ -6,7 +6,7 @@
 import math
 
 from gradwire_engine.codegen.tiles import Tiles, get_tiles
-from gradwire_engine.compiler.chunks import count_chunks
+from gradwire_engine.compiler.chunks import USUAL_BLOCKS, count_chunks
 from gradwire_engine.compiler.lowering import Lowering, lower, new_result
 from gradwire_engine.compiler.statements import Access, Cut, DivisibleKernel, Instruction
 from gradwire_engine.compiler.views import Source, View
@@ -17,7 +17,6 @@ from gradwire_engine.runtime.kernels.matmul import BLOCK_DEPTH, MAX_BLOCK_ROWS, 
 
 _L1_CACHE_BYTES = 32 << 10
 _MIN_PACKED_STEP_BYTES = 256
-_USUAL_CHUNKS = 8
 _MIN_BLOCK_ROWS = 48
 _MIN_PIPELINED_ROWS, _MIN_PIPELINED_TRANSPOSED_ROWS = 24, 96
 _MAX_PIPELINED_B_BYTES = 128 << 10
@@ -59,7 +58,7 @@ def _pack(b: View, tiles: Tiles) -> Instruction:
     batch = [size if stride else 1 for size, stride in zip(sizes, b.strides, strict=False)]
     panels, depth = math.ceil(n / tiles.panel_columns), _round_up(k, tiles.lanes)
     target = View.fresh((*batch, panels, depth, tiles.panel_columns), b.dtype)
-    chunks = count_chunks(target.elements * b.itemsize, math.prod(batch) * panels, _USUAL_CHUNKS)
+    chunks = count_chunks(target.elements * b.itemsize, math.prod(batch) * panels, USUAL_BLOCKS)
     arguments = kernels.PackArgs(
         target=target,
         b=b,
@@ -101,7 +100,7 @@ class _Product:
         m, matrices, panels = self._m, math.prod(self._batch), math.ceil(self._n / self._tiles.panel_columns)
         if (chunks := count_chunks(self._work, matrices * 2)) <= matrices and (chunks == 1 or matrices > 1):
             return m * math.ceil(matrices / chunks), 1
-        wanted = count_chunks(self._work, matrices * panels * math.ceil(m / TILE_ROWS), _USUAL_CHUNKS)
+        wanted = count_chunks(self._work, matrices * panels * math.ceil(m / TILE_ROWS), USUAL_BLOCKS)
         wanted = math.ceil(wanted / matrices)
         row_blocks = min(wanted, math.ceil(m / MAX_BLOCK_ROWS))
         if m >= self._n or panels < wanted:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from gradwire_engine.codegen.machine import VectorUnit, host_vectors
 from gradwire_engine.compiler.assembler import assemble
 from gradwire_engine.compiler.fusion import Group, fuse
-from gradwire_engine.compiler.pipeline import FusedList, fuse_parts, lower_plan, select_routines
 from gradwire_engine.compiler.plan import Plan
 from gradwire_engine.compiler.program import Program
+from gradwire_engine.compiler.stages import FusedList, fuse_parts, lower_plan, select_routines
 from gradwire_engine.compiler.statements import ArrayAssignment, ControlStatement, DivisibleKernel, Instruction, Label
 from gradwire_engine.compiler.views import Buffer, Source, View
 from gradwire_engine.core.sizes import format_shape

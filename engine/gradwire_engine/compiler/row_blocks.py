@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from gradwire_engine.compiler.arena import plan_arena
-from gradwire_engine.compiler.chunks import count_chunks
+from gradwire_engine.compiler.chunks import USUAL_BLOCKS, count_chunks
 from gradwire_engine.compiler.statements import Access, Barrier, ControlStatement, Cut, DivisibleKernel, Instruction
 from gradwire_engine.compiler.views import Buffer, View
 from gradwire_engine.runtime.kernels import row_blocks as kernels
@@ -22,7 +22,6 @@ from gradwire_engine.runtime.runner import ARENA_BASE
 Step: TypeAlias = DivisibleKernel | Instruction | Barrier | ControlStatement
 
 _MIN_WORK, _MIN_BYTES = 20_000, 4 << 10
-_USUAL_CHUNKS = 8
 _BLOCK_BYTES, _MAX_BLOCK_BYTES = 128 << 10, 512 << 10  # of the data that one kernel uses
 _MAX_KERNELS, _MAX_DELAYED = 64, 12
 
@@ -124,35 +123,38 @@ class _Pipeline:
         return earlier
 
     def _try_to_add(self, kernel: DivisibleKernel) -> bool:
+        """Add the kernel if the pipeline can then still be cut into enough blocks, and return whether it was added."""
         if self.kernels and (kernel.max_chunks < 2 or self._uses.used.isdisjoint(_buffers(kernel))):
             return False
-        parts_of: dict[Buffer, int] = {}
+        own_parts: dict[Buffer, int] = {}
         for access in (*kernel.loads, *kernel.stores):
-            parts_of[access.view.buffer] = math.gcd(_count_parts(access), parts_of.get(access.view.buffer, 0))
-        sizes = {x.buffer: min(x.buffer.size, x.elements * x.itemsize) for x in (*kernel.reads, *kernel.writes)}
-        size = max(self._bytes, sum(sizes[buffer] for buffer, parts in parts_of.items() if parts > 1))
-        shares_data = any(parts > 1 and self._parts_of.get(buffer, 1) > 1 for buffer, parts in parts_of.items())
-        parts_of = {buffer: math.gcd(parts, self._parts_of.get(buffer, 0)) for buffer, parts in parts_of.items()}
+            own_parts[access.view.buffer] = math.gcd(_count_parts(access), own_parts.get(access.view.buffer, 0))
+        parts_of = {buffer: math.gcd(parts, self._parts_of.get(buffer, 0)) for buffer, parts in own_parts.items()}
+        # This is what makes a pipeline right: no block cuts through a part of a buffer that orders its kernels.
         parts = math.gcd(self._parts, kernel.rows, *(parts_of[buffer] for buffer in self._uses.conflicts(kernel)))
-        max_chunks, work = min(self._max_chunks, kernel.max_chunks), self._work + kernel.work
-        # Joining must not take away the threads' work, nor make a block too large for the cache.
-        needed = max(
-            2, count_chunks(max(x.work for x in (*self.kernels, kernel)) / 4, _USUAL_CHUNKS), size / _MAX_BLOCK_BYTES
-        )
+
+        # The rest is whether it pays. It must not take away the threads' work, nor make a block outgrow the cache.
+        divided = [x for x in (*kernel.reads, *kernel.writes) if own_parts[x.buffer] > 1]
+        size = max(self._bytes, sum({x.buffer: min(x.buffer.size, x.elements * x.itemsize) for x in divided}.values()))
+        max_chunks = min(self._max_chunks, kernel.max_chunks)
+        for_threads = count_chunks(max(x.work for x in (*self.kernels, kernel)) / 4, USUAL_BLOCKS)
+        has_blocks = min(parts, max_chunks) >= max(2, for_threads, size / _MAX_BLOCK_BYTES)
+        shares_data = any(self._parts_of.get(x.buffer, 1) > 1 for x in divided)
+        # Half of the table is kept for the buffers that cutting adds, such as partial sums and packed operands.
         has_room = len(self._parts_of) + 2 * len(parts_of) < kernels.MAX_ARRAYS // 2
-        if self.kernels and not (shares_data and has_room and min(parts, max_chunks) >= needed):
+        if self.kernels and not (shares_data and has_blocks and has_room):
             return False
         self.kernels.append(kernel)
         self._uses.add(kernel)
         self._parts_of |= parts_of
-        self._parts, self._max_chunks, self._work, self._bytes = parts, max_chunks, work, size
+        self._parts, self._max_chunks, self._work, self._bytes = parts, max_chunks, self._work + kernel.work, size
         return True
 
     def _choose_block(self) -> int:
         """Return how many parts a block takes."""
         limit = min(self._parts, self._max_chunks)
         for_cache = 1 << math.ceil(math.log2(max(1, self._bytes / _BLOCK_BYTES)))
-        chunks = max(count_chunks(self._work, limit, _USUAL_CHUNKS), for_cache)
+        chunks = max(count_chunks(self._work, limit, USUAL_BLOCKS), for_cache)
         if chunks > self._max_chunks:
             chunks = 1 << (self._max_chunks.bit_length() - 1)
         return math.ceil(self._parts / chunks)
@@ -167,6 +169,7 @@ class _Pipeline:
 
         def describe(buffer: Buffer) -> kernels.BlockArray:
             if buffer in offsets:
+                # The kernel reads only the offset of a temporary, so any base will do.
                 start = View(Buffer(0, ARENA_BASE), "uint8", (), (), offsets[buffer])
                 return kernels.BlockArray(start, buffer.size // self._parts * block)
             return kernels.BlockArray(View(buffer, "uint8", (), ()), 0)

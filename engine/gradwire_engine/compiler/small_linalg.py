@@ -1,6 +1,6 @@
 """Solves and factors tiny matrices in element-wise primitives, so that a loop's body can be one unrolled kernel.
 
-The arithmetic is that of the fixed kernels, and so is the result of a failure, which is all NaN.
+The method is that of the fixed kernels, and so is the result of a failure, which is all NaN.
 """
 
 import functools

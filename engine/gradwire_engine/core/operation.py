@@ -186,7 +186,7 @@ class RecordedCall(RecordedOp):
         return _as_tuple(self._run_body(arguments))
 
     @functools.cached_property
-    def signature(self) -> str:
+    def fingerprint(self) -> str:
         """Text that is equal for two calls only if they compute the same function of their tensors."""
         numbers = [Tensor.__name__ if isinstance(x, Tensor) else x for x in self.arguments]
         with np.printoptions(threshold=sys.maxsize, floatmode="unique"):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.printing import StageListings, format_stages
 from gradwire_engine.compiler.program import Program, run_once
+from gradwire_engine.compiler.stages import compile_plan
 from gradwire_engine.core.caching import Cache
 from gradwire_engine.core.context import building, require_blocking
 from gradwire_engine.core.memory import trim_heap

@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 from scipy import sparse
 
-from gradwire_engine.compiler.pipeline import compile_plan
 from gradwire_engine.compiler.plan import Plan, ResultKey
 from gradwire_engine.compiler.program import Program
+from gradwire_engine.compiler.stages import compile_plan
 from gradwire_engine.core.arrays import read_array
 from gradwire_engine.core.caching import Cache
 from gradwire_engine.core.context import building, require_blocking

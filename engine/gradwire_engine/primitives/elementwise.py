@@ -70,13 +70,22 @@ class Elementwise(Primitive):
         shape = node.outputs[0].shape
         found = (self.vjp(node, broadcast(x, shape), k) for k, x in enumerate(tangents) if x is not None)
         terms = [term for term in found if term is not None]
-        if self in (divide, chain_divide) and [x.node.op for x in terms] == [chain_divide] * 2:
-            # The quotient rule with one division. With two, each further derivative would double their number.
-            return node.outputs, [chain_divide(add(*(x.node.inputs[0] for x in terms)), node.inputs[1])]
         return node.outputs, [functools.reduce(add, terms) if terms else None]
 
     def batch(self, node: Node, batches: Batches, size: int) -> Sequence[Tensor]:
         return [self(*align_batches(node, batches, size))]
+
+
+class _Quotient(Elementwise):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, lambda a, b, y: DivideBy(b), lambda a, b, y: (-y, DivideBy(b)))
+
+    def jvp(self, node: Node, tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
+        """Apply the quotient rule with one division. With two, each further derivative would double their number."""
+        (of_a, of_b), (y,) = tangents, node.outputs
+        if of_a is None or of_b is None:
+            return super().jvp(node, tangents)
+        return node.outputs, [_apply_factor(add(of_a, chain(of_b, -y)), DivideBy(node.inputs[1]))]
 
 
 class Composite(Elementwise):
@@ -172,12 +181,12 @@ stop_gradient = Elementwise("stop_gradient", None)
 # that `where` did not take, or an element that nothing uses, cannot poison a gradient.
 chain = Elementwise("chain", lambda a, b, y: b, lambda a, b, y: a)
 # The quotient in the chain rule: zero if `a` is zero or `b` is infinite.
-chain_divide = Elementwise("chain_divide", lambda a, b, y: DivideBy(b), lambda a, b, y: (-y, DivideBy(b)))
+chain_divide = _Quotient("chain_divide")
 
 add = Elementwise("add", lambda a, b, y: 1, lambda a, b, y: 1)
 subtract = Elementwise("subtract", lambda a, b, y: 1, lambda a, b, y: -1)
 multiply = Elementwise("multiply", lambda a, b, y: b, lambda a, b, y: a)
-divide = Elementwise("divide", lambda a, b, y: DivideBy(b), lambda a, b, y: (-y, DivideBy(b)))
+divide = _Quotient("divide")
 floor_divide = Elementwise("floor_divide", None, None)
 remainder = Elementwise("remainder", lambda a, b, y: 1, lambda a, b, y: -floor_divide(a, b))
 power: Elementwise = Elementwise("pow", _power_partial, lambda a, b, y: (y, log(a)))
@@ -275,4 +284,3 @@ bitwise_and = Elementwise("and")
 bitwise_or = Elementwise("or")
 bitwise_xor = Elementwise("xor")
 invert = Elementwise("invert")
-shift_right = Elementwise("shift_right")  # of signed integers

@@ -15,6 +15,9 @@ or jump.
 """
 
 import hashlib
+import logging
+import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Protocol, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -23,7 +26,7 @@ import numba
 import numpy as np
 from numba import types
 
-from gradwire_engine.core.jit import use_cache
+from gradwire_engine.core.jit import CACHE_ROOT, use_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pointer: TypeAlias = Any
@@ -40,7 +43,10 @@ _MAX_SEQUENCE_LENGTH = 1 << 24  # A record's type must give a length. Nothing is
 
 # numba notices an edit only in a function's own file, not in its callees', so the folder is named for all of them.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_CACHE = f"kernels-{hashlib.blake2b(_SOURCES, digest_size=8).hexdigest()}"
+_VERSIONS = f"{sys.implementation.cache_tag} {numba.__version__}".encode()
+_CACHE = f"kernels-{hashlib.blake2b(_SOURCES + _VERSIONS, digest_size=8).hexdigest()}"
+if not os.path.exists(CACHE_ROOT / _CACHE):
+    logging.getLogger("gradwire").warning("gradwire: compiling the kernels for this machine; later starts are quicker")
 # There is no fastmath, because it drops NaN checks, and no reference counting, because kernels allocate nothing.
 _FLAGS = {"error_model": "numpy", "_nrt": False}
 
@@ -59,7 +65,7 @@ def array_entry_point(signature: str) -> Callable[[F], F]:
     """Like `entry_point`, for a function that takes NumPy arrays too. It can index them, but not allocate any."""
 
     def decorate(function: F) -> F:
-        with use_cache(_CACHE):
+        with use_cache(_CACHE, function):
             return cast(F, numba.njit(signature, nogil=True, cache=True, **_FLAGS)(function))
 
     return decorate
@@ -100,7 +106,7 @@ class FixedKernel:
         if self._compiled is None:
             record = numba.from_dtype(_struct_dtype(self.arguments_type))
             signature = types.int64(record, types.CPointer(types.int64), types.int64, types.int64)
-            with use_cache(_CACHE):  # It holds a lock, so an address that one thread has got is never replaced.
+            with use_cache(_CACHE, self._function):  # Its lock keeps another thread from replacing the code.
                 self._compiled = self._compiled or numba.cfunc(signature, cache=True, **_FLAGS)(self._function)
         return int(self._compiled.address)
 

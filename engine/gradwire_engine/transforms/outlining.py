@@ -26,7 +26,7 @@ class _Layer(NamedTuple):
     inputs: list[Tensor]
     values: list[Tensor]
     wiring: list[Hashable]
-    """For each input of each node: a number's signature, a position among the values, or ~ one among the inputs."""
+    """For each input of each node: a number's fingerprint, a position among the values, or ~ one among the inputs."""
     numbers: list[Node]
 
 
@@ -37,7 +37,7 @@ def expand_layers(tensors: Sequence[Tensor]) -> None:
     if any(op.variables or op.branches for op in (node.op_as(RecordedOp) for node in nodes)):
         return
     nodes = [node for node in nodes if not _is_number(node)]
-    first, end, period = _find_repeats([_signature(node) for node in nodes])
+    first, end, period = _find_repeats([_fingerprint(node) for node in nodes])
     if end - first < _MIN_LAYERS * period:
         return
     last_use = {x: k for k, node in enumerate(nodes) for x in node.inputs} | dict.fromkeys(tensors, len(nodes))
@@ -58,8 +58,8 @@ def expand_layers(tensors: Sequence[Tensor]) -> None:
             expanded.update(zip([layer.values[k] for k in results], Call(function).apply(*arguments), strict=True))
 
 
-def _signature(node: Node) -> Hashable:
-    return (node.op.signature, node.outputs[0].shape) if isinstance(node.op, RecordedCall) else node
+def _fingerprint(node: Node) -> Hashable:
+    return (node.op.fingerprint, types_of(node.outputs)) if isinstance(node.op, RecordedCall) else node
 
 
 def _is_number(node: Node) -> bool:
@@ -67,10 +67,10 @@ def _is_number(node: Node) -> bool:
     return not node.inputs and isinstance(node.op, RecordedCall) and [y.shape for y in node.outputs] == [()]
 
 
-def _find_repeats(signatures: Sequence[Hashable]) -> tuple[int, int, int]:
-    """Return the start, the end and the period of the run in which the most signatures repeat an earlier one."""
+def _find_repeats(fingerprints: Sequence[Hashable]) -> tuple[int, int, int]:
+    """Return the start, the end and the period of the run in which the most fingerprints repeat an earlier one."""
     numbers: dict[Hashable, int] = {}
-    codes = np.array([numbers.setdefault(signature, len(numbers)) for signature in signatures])
+    codes = np.array([numbers.setdefault(fingerprint, len(numbers)) for fingerprint in fingerprints])
     order = np.argsort(codes, kind="stable")
     distances = Counter(np.diff(order)[np.diff(codes[order]) == 0].tolist())
     best = 0, 0, _MIN_PERIOD
@@ -86,7 +86,7 @@ def _describe(nodes: Sequence[Node]) -> _Layer:
     own = {y: k for k, y in enumerate(y for node in nodes for y in node.outputs)}
     outer: dict[Tensor, int] = {}
     used = [x for node in nodes for x in node.inputs]
-    numbers = {x.node: _signature(x.node) for x in used if x not in own and _is_number(x.node)}
+    numbers = {x.node: _fingerprint(x.node) for x in used if x not in own and _is_number(x.node)}
     wiring = [own[x] if x in own else numbers.get(x.node) or outer.setdefault(x, ~len(outer)) for x in used]
     return _Layer(list(outer), list(own), wiring, list(numbers))
 

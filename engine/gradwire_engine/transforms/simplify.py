@@ -161,8 +161,6 @@ class _Simplifier:
             return inputs[1 if numbers[0] else 2]
         if op is e.power and numbers[1] is not None:
             return self._rewrite_power(inputs[0], numbers[1])
-        if op is e.floor_divide and y.dtype in ("int32", "int64") and (bits := _exact_log2(numbers[1])) is not None:
-            return self.build(e.shift_right, inputs[0], self._literal(bits, y))
         if op is e.divide and numbers[1] == 1:
             return inputs[0]
         if op is e.chain or op is e.multiply:
@@ -234,10 +232,6 @@ class _Simplifier:
 @functools.lru_cache(1024)
 def _trace_formula(op: Composite, types: tuple[TensorType, ...]) -> Function:
     return trace(lambda *x: [op.formula(*x)], types, "none").function
-
-
-def _exact_log2(number: float | None) -> int | None:
-    return int(number).bit_length() - 1 if number and number > 0 and int(number).bit_count() == 1 else None
 
 
 def _skip_broadcast(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs the engine's distributed work (training shards, batches and multi-start searches) as Ray tasks."""
+"""Runs the engine's distributed work (training shards, batches, chains and multi-start searches) as Ray tasks."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence

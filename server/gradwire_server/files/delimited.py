@@ -1,7 +1,6 @@
 """Opens CSV as people and instruments save it."""
 
 import codecs
-import itertools
 from collections.abc import Collection, Sequence
 
 from bs4.dammit import UnicodeDammit
@@ -9,7 +8,7 @@ from bs4.dammit import UnicodeDammit
 from gradwire_engine.core.errors import quote
 from gradwire_engine.core.memory import MemoryReservation
 from gradwire_server.files.blocks import BlockReader
-from gradwire_server.files.headers import match_columns
+from gradwire_server.files.headers import used_columns
 from gradwire_server.files.layout import SEPARATORS, find_layout
 from gradwire_server.files.rows import RowChecker
 from gradwire_server.files.tables import DecimalMark, Table, table_error
@@ -25,6 +24,8 @@ def to_utf8(content: str | Bytes, charset: str | None) -> Bytes:
     if isinstance(content, str):
         return content.removeprefix("\ufeff").encode(errors="replace")
     stated = [_check_charset(charset)] if charset else []
+    if not content:
+        return b""  # The decoder would log that it had failed.
     with MemoryReservation(_DECODING_MEMORY_PER_BYTE * len(content)):
         decoded = UnicodeDammit(bytes(content), stated, user_encodings=["utf-8", "windows-1252"])
         # A second copy of a large file would stay in memory for as long as it is read.
@@ -52,7 +53,7 @@ def read_csv(
     """Return a table from which the columns that match `names` can be read. Bytes must come from `to_utf8`."""
     text = to_utf8(text, None) if isinstance(text, str) else text
     layout = find_layout(text, names, required, separators, has_header)
-    used = set(itertools.chain(*match_columns(names, layout.headers).values()))
+    used = used_columns(names, layout.headers)
     checker = RowChecker(layout.headers, used, layout.separator)
     blocks = BlockReader(memoryview(text)[: layout.end], layout.start, layout.rows_above, layout.separator, checker)
     if not blocks.rows:
@@ -62,5 +63,5 @@ def read_csv(
     if layout.end_marker:
         notes.append(f"row {blocks.last_row + 1}, {layout.end_marker}, and any rows below it were skipped")
     marks: Sequence[DecimalMark] = [decimal] if decimal else (".", ",")
-    default_mark: DecimalMark | None = None if layout.separator == ";" else "."
-    return Table(layout.headers, blocks.rows, blocks.columns, blocks.row_number, marks, decimal or default_mark, notes)
+    point_is_usual = bool(decimal) or layout.separator != ";"
+    return Table(layout.headers, blocks.rows, blocks.columns, blocks.row_number, marks, point_is_usual, notes)

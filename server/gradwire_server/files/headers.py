@@ -84,3 +84,8 @@ def find_near_miss(name: str, headers: Iterable[str]) -> str | None:
         if is_prefix or difflib.SequenceMatcher(None, key, other).ratio() >= _MIN_SIMILARITY:
             return header
     return None
+
+
+def used_columns(names: Sequence[str], headers: Sequence[str]) -> set[int]:
+    """Return the position of every column that one of the names may mean."""
+    return {position for positions in match_columns(names, headers).values() for position in positions}

@@ -15,7 +15,7 @@ import numpy as np
 
 from gradwire_engine.core.context import safepoint
 from gradwire_engine.core.errors import GraphError, quote, suggestion
-from gradwire_server.files.headers import match_columns, match_headers, mentions_any, position_of
+from gradwire_server.files.headers import match_headers, mentions_any, position_of, used_columns
 from gradwire_server.files.numbers import is_missing
 from gradwire_server.files.records import RecordReader, line_end
 from gradwire_server.files.times import TIME_PATTERN
@@ -139,10 +139,6 @@ def is_value(cell: str) -> bool:
     return bool(_VALUE.fullmatch(cell))
 
 
-def describe_rows(first: int, last: int) -> str:
-    return f"row {first}" if first == last else f"rows {first} to {last}"
-
-
 def read_rows(text: Bytes, separator: str, start: int = 0, rows_above: int = 0) -> Iterator[_Row]:
     """Yield the rows that are not empty, for as long as they can be parsed."""
     reader = RecordReader(text, separator, start)
@@ -254,7 +250,7 @@ def _layout_under(header: _Header, text: Bytes, names: Sequence[str]) -> Layout:
     if not last.words and all(0 <= position_of(name) < header.width for name in match_headers(names, last.cells)):
         notes.append(f"row {last.number} was read as the header; if it is data, set the option header to false")
     rows = _rows_under(last, text, separator, _SAMPLE_ROWS)
-    used = set(itertools.chain(*match_columns(names, header.headers).values()))
+    used = used_columns(names, header.headers)
     data = [row for row in rows if row.numeric & used and not _ROW_LABEL.fullmatch(row.cells[0])]
     for row in rows[:_MAX_ROWS_UNDER_HEADER] if data else ():
         if not _is_annotation(row, data):
@@ -267,7 +263,8 @@ def _layout_under(header: _Header, text: Bytes, names: Sequence[str]) -> Layout:
 def _note_preamble(text: Bytes, first: _Row, noun: str) -> list[str]:
     if not bytes(text[: first.start]).strip(b',;|" \t\r\n'):
         return []
-    return [f"skipped {describe_rows(1, first.number - 1)}, above the {noun}"]
+    rows = "row 1" if first.number == 2 else f"rows 1 to {first.number - 1}"
+    return [f"skipped {rows}, above the {noun}"]
 
 
 def _is_annotation(row: _Row, data: Sequence[_Row]) -> bool:
@@ -326,7 +323,7 @@ def _layout_by_position(top: Bytes, names: Sequence[str], separators: str, heade
 def _cut_at_end_marker(layout: Layout, text: Bytes, names: Sequence[str]) -> Layout:
     """End the table at a marker or a remark, if no more of its data follows."""
     tail_start = line_end(text, len(text) - _TAIL_BYTES) if len(text) - layout.start > _TAIL_BYTES else layout.start
-    used = set(itertools.chain(*match_columns(names, layout.headers).values()))
+    used = used_columns(names, layout.headers)
     sample = list(itertools.islice(read_rows(text, layout.separator, layout.start), _SAMPLE_ROWS))
     first = max(sample, key=lambda row: len(row.numeric), default=None)
     if first is None:
@@ -334,10 +331,10 @@ def _cut_at_end_marker(layout: Layout, text: Bytes, names: Sequence[str]) -> Lay
     numeric = first.numeric & used
 
     def is_data(row: _Row) -> bool:
-        return len(row.cells) > max(used, default=0) and all(_VALUE.fullmatch(row.cells[column]) for column in numeric)
+        return len(row.cells) > max(used, default=0) and all(is_value(row.cells[column]) for column in numeric)
 
     def is_marker(row: _Row) -> bool:
-        if any(_VALUE.fullmatch(row.cell(column)) for column in used) or re.match(r"[-+−.]?\d", row.cells[0]):
+        if any(is_value(row.cell(column)) for column in used) or re.match(r"[-+−.]?\d", row.cells[0]):
             return False
         if is_missing(row.cells[0]) or (not numeric and len(row.cells) > max(used, default=0)):
             return False

@@ -10,7 +10,7 @@ import numpy as np
 from gradwire_engine.core.arrays import parse_array
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, errors_at, quote
-from gradwire_server.files.headers import match_columns
+from gradwire_server.files.headers import used_columns
 from gradwire_server.files.tables import Cells, Table, table_error
 from gradwire_server.files.text import column_class
 
@@ -45,12 +45,12 @@ def read_mapping(data: object, names: Sequence[str], row_names: object = None) -
     """Read the columns that match `names` from `{column: values}`, or from a list of rows as R's data frames give."""
     if isinstance(data, list) and all(isinstance(row, dict) for row in data):
         headers = list(dict.fromkeys(itertools.chain(*data)))
-        used = set(itertools.chain(*match_columns(names, list(map(str, headers))).values()))
+        used = used_columns(names, list(map(str, headers)))
         data = {header: [row.get(header) for row in data] if k in used else [] for k, header in enumerate(headers)}
     if not isinstance(data, Mapping):
         raise table_error(f'expected {{column: values}}, a table\'s text, or {{"file": ...}}, got {quote(data)}')
     headers, values = list(map(str, data)), list(data.values())
-    columns = {k: _read_column(headers[k], values[k]) for k in itertools.chain(*match_columns(names, headers).values())}
+    columns = {k: _read_column(headers[k], values[k]) for k in sorted(used_columns(names, headers))}
     lengths = {len(x): headers[k] for k, x in columns.items() if x.ndim}
     if len(lengths) > 1:
         listed = ", and ".join(f"{quote(header)} has {length:,}" for length, header in lengths.items())

@@ -192,7 +192,7 @@ def _resolve_ambiguous_mark(table: Table, parser: _ColumnParser, certain_marks: 
     if len(certain_marks) == 1:
         return next(iter(certain_marks))
     # A point passes as the decimal mark only if that is the table's default and the other columns do not disagree.
-    doubtful = ",." if certain_marks or table.default_mark is None else ","
+    doubtful = ",." if certain_marks or not table.point_is_usual else ","
     if parser.seen_marks.isdisjoint(doubtful):
         return "."
     row = _find_row(table, parser.column, lambda cells: cells.matches(f"[{doubtful}]")) or 0

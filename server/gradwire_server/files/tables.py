@@ -29,8 +29,8 @@ class Table:
     """A function that gives a row's name for messages: its number in a spreadsheet, or its label in a frame."""
     marks: Sequence[DecimalMark] = (".", ",")
     """The decimal marks that the table may use."""
-    default_mark: DecimalMark | None = "."
-    """The mark to assume if no cell shows which one is used."""
+    point_is_usual: bool = True
+    """Whether a point may pass as the decimal mark if no cell shows which one is used."""
     notes: list[str] = field(default_factory=list)
     """Sentences for the user about what was skipped or assumed. Reading a column may add to them."""
 

@@ -23,7 +23,7 @@ class UrlParams(StrictSchema):
     """If false, a read does not restart the session's `ttl`. That suits a program that only watches."""
 
 
-class RestoreParams(UrlParams, SessionOptions):
+class NewSessionParams(UrlParams, SessionOptions):
     """A session's options go in the query when the body is a checkpoint or an ONNX model."""
 
     trainable: str | None = None

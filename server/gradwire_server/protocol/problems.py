@@ -146,6 +146,10 @@ def too_deep_error() -> GraphError:
     return GraphError("the body nests too deeply", code="too_deep")
 
 
+def too_slow_error(seconds: float) -> LimitError:
+    return LimitError(f"the call was stopped after {seconds:g} s, which is the limit", code="too_slow")
+
+
 def problem_for(error: Exception, **log_fields: object) -> Problem:
     """Return what to tell the caller about any exception. A bug in the server is logged, with these fields."""
     match error:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-SESSION_ID = "docs-example"
+EXAMPLE_SESSION = "docs-example"
 
 
 class Example(NamedTuple):
@@ -36,7 +36,7 @@ EXAMPLES: Mapping[str, Example] = {
     "preview_table": Example({"data": "Time (s),y\n0,5.1\n1,2.9\n"}),
     "create_session": Example({"ttl": 3600, "nodes": _NODES}),
     "fork_session": Example({"ttl": 3600}),
-    "restore_session": Example({"from": SESSION_ID}),
+    "restore_session": Example({"from": EXAMPLE_SESSION}),
     "add_nodes": Example({"nodes": [{"name": "rmse", "expr": "sqrt(loss)"}]}),
     "replace_nodes": Example({"nodes": [{"name": "worst", "expr": "max(abs(error))"}]}),
     "delete_node": Example(name="worst", requires=["replace_nodes"]),

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from gradwire_engine.core.cancellation import Cancelled, CancelToken
 from gradwire_engine.core.context import CallContext
-from gradwire_engine.core.errors import BusyError, LimitError
-from gradwire_server.protocol.problems import CallerLeftError, QuotaError
+from gradwire_engine.core.errors import BusyError
+from gradwire_server.protocol.problems import CallerLeftError, QuotaError, too_slow_error
 from gradwire_server.settings import Settings
 
 R = TypeVar("R")
@@ -68,8 +68,7 @@ class OffloadPool:
             except Cancelled:
                 if disconnect and disconnect.done():
                     raise caller_left_error() from None
-                detail = f"the call was stopped after {self._max_seconds:g} s, which is the limit"
-                raise LimitError(detail, code="too_slow") from None
+                raise too_slow_error(self._max_seconds) from None
             finally:
                 token.cancel()  # If this task was cancelled, the work is still running.
                 watch_timer.cancel()

@@ -11,7 +11,7 @@ from gradwire_engine.version import VERSION
 from gradwire_server.protocol.codecs import JSON, MSGPACK, File
 from gradwire_server.protocol.messages import LATEST_JOB
 from gradwire_server.protocol.problems import PROBLEM_JSON, Problem
-from gradwire_server.routes.examples import EXAMPLES, SESSION_ID, Example
+from gradwire_server.routes.examples import EXAMPLE_SESSION, EXAMPLES, Example
 from gradwire_server.routes.schemas import Schema, node_schemas, reference, schema_of, tensor_schemas
 from gradwire_server.routes.table import ENDPOINTS, Endpoint, Events, Text
 
@@ -78,7 +78,7 @@ def _file_content(endpoint: Endpoint) -> Schema:
 
 
 def _parameters(endpoint: Endpoint, example: Example) -> list[Schema]:
-    in_example = {"id": SESSION_ID, "job": LATEST_JOB, "name": example.name}
+    in_example = {"id": EXAMPLE_SESSION, "job": LATEST_JOB, "name": example.name}
     in_path = re.findall(r"{(\w+)}", endpoint.path)
     in_query = endpoint.query_type.model_json_schema()["properties"]
     if endpoint.method != "GET" or "session" not in endpoint.sources:

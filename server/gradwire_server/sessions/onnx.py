@@ -6,11 +6,11 @@ from gradwire_engine.model.model import Model
 from gradwire_engine.onnx.reader import read_model
 from gradwire_engine.onnx.writer import write_model
 from gradwire_server.protocol.codecs import Bytes
-from gradwire_server.protocol.params import ExportParams, RestoreParams, split_list
+from gradwire_server.protocol.params import ExportParams, NewSessionParams, split_list
 from gradwire_server.protocol.serialization import NameTable, PendingNodes
 
 
-def decode_onnx(content: Bytes, options: RestoreParams) -> Model:
+def decode_onnx(content: Bytes, options: NewSessionParams) -> Model:
     """The tensors become JSON nodes as a Python caller's do, so the graph is stored and shown like any other."""
     tensors, dtype = read_model(content, split_list(options.trainable))
     with building():

@@ -14,6 +14,7 @@ from gradwire_server.protocol import messages as m
 
 R = TypeVar("R", bound=m.ComputedReply)
 Computation: TypeAlias = m.ValuesRequest | m.GradientRequest | m.DirectionalRequest | m.CheckRequest | m.StepRequest
+Q = TypeVar("Q", bound=Computation)
 
 
 def profile_of(model: Model, request: Computation, feed: Feed | None = None) -> dict[str, float] | None:
@@ -32,7 +33,9 @@ def profile_of(model: Model, request: Computation, feed: Feed | None = None) -> 
     return profile(model, feed or model.feed(request), nodes, wrt)
 
 
-def with_profile(reply: R, model: Model, request: Computation) -> R:
+def answer(compute: Callable[[Model, Q], R], model: Model, request: Q) -> R:
+    """Return the reply of one of the functions below, with a profile if the request asks for one."""
+    reply = compute(model, request)
     return reply.model_copy(update={"profile": profile_of(model, request)}) if request.profile else reply
 
 
@@ -115,7 +118,7 @@ def evaluate(request: m.EvaluateRequest, backend: Backend) -> m.EvaluateReply:
     call_request = request_type.read(fields)
     graph = Graph(request.nodes, request.dtype)
     model = Model(graph, request.seed or 0, backend)
-    reply = with_profile(call(model, call_request), model, call_request)
+    reply = answer(call, model, call_request)
     if graph.warnings:
         reply = reply.model_copy(update={"warnings": list(graph.warnings)})
     return m.EvaluateReply.model_construct(reply)  # type: ignore[arg-type]

@@ -10,7 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_engine.runtime.intrinsics import call, pointer
-from gradwire_engine.runtime.native import OK, Address, ArrayRef, FixedKernel, Pointer, chunk_range, locate, native
+from gradwire_engine.runtime.native import (
+    OK,
+    WORD_BYTES,
+    Address,
+    ArrayRef,
+    FixedKernel,
+    Pointer,
+    chunk_range,
+    locate,
+    native,
+)
 
 BLOCK_DEPTH = 256
 TILE_ROWS = 6
@@ -18,6 +28,7 @@ UNROLL = 4
 PREFETCH_BYTES = 128
 MAX_BLOCK_ROWS = 192
 PACKED_PANELS_BYTES = 128 << 10  # The scratch memory holds some packed panels of `b`, and then the strips of `a`.
+PACKED_BYTES = PACKED_PANELS_BYTES + MAX_BLOCK_ROWS * (BLOCK_DEPTH + 1) * WORD_BYTES
 _MIN_EFFICIENT_ROWS = 4  # A lower tile has too few sums to keep the processor's multipliers busy.
 
 

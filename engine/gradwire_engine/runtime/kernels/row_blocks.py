@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_engine.runtime.intrinsics import address_of, call, pointer
+from gradwire_engine.runtime.kernels.matmul import PACKED_BYTES
 from gradwire_engine.runtime.native import OK, SCRATCH_BYTES, WORD_BYTES, ArrayRef, FixedKernel, Pointer, locate
 from gradwire_engine.runtime.runner import HEADER_WORDS, KERNEL, LENGTH
 
-# The instructions keep the first part of the scratch memory. Then come their base table, and the block's temporaries.
-_TABLE = 528 << 10
+# A product keeps the first part of the scratch memory. Then come the base table, and the block's temporaries.
+_TABLE = PACKED_BYTES + 4096 - PACKED_BYTES % 4096
 MAX_ARRAYS = 512
 _TEMPORARIES = _TABLE + MAX_ARRAYS * WORD_BYTES
 TEMPORARY_BYTES = SCRATCH_BYTES - _TEMPORARIES

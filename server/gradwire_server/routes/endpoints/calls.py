@@ -22,7 +22,7 @@ def evaluate(backend: Backend, body: m.EvaluateRequest) -> m.EvaluateReply:
 @endpoint("POST", "/v1/fit")
 def fit(backend: Backend, body: m.FitRequest) -> FitReport:
     """Fit a model that is written as text to a table, and report its statistics. Nothing is kept."""
-    from gradwire_server.sessions import fits  # It loads SciPy, which would slow the server's start.
+    from gradwire_server import fits  # It loads SciPy, which would slow the server's start.
 
     return fits.fit(body, backend)
 
@@ -30,7 +30,7 @@ def fit(backend: Backend, body: m.FitRequest) -> FitReport:
 @endpoint("POST", "/v1/sample")
 def sample(backend: Backend, body: m.SampleRequest) -> PosteriorReport:
     """Draw from the posterior of a model that is written as text, given a table. Nothing is kept."""
-    from gradwire_server.sessions import fits
+    from gradwire_server import fits
 
     return fits.sample(body, backend)
 
@@ -111,28 +111,28 @@ def step(session: Session, preconditions: Preconditions, body: m.StepRequest) ->
 @endpoint("POST", f"{SESSION}/jvp", try_nonblocking=True)
 def jvp(session: Session, body: m.DirectionalRequest) -> m.JvpReply:
     """Compute a node's derivative along a direction: a Jacobian-vector product."""
-    return session.read(lambda model: reads.with_profile(reads.jvp(model, body), model, body))
+    return session.read(lambda model: reads.answer(reads.jvp, model, body))
 
 
 @endpoint("POST", f"{SESSION}/hvp", try_nonblocking=True)
 def hvp(session: Session, body: m.DirectionalRequest) -> m.HvpReply:
     """Compute a Hessian-vector product."""
-    return session.read(lambda model: reads.with_profile(reads.hvp(model, body), model, body))
+    return session.read(lambda model: reads.answer(reads.hvp, model, body))
 
 
 @endpoint("POST", f"{SESSION}/jacobian", try_nonblocking=True)
 def jacobian(session: Session, body: m.MatrixRequest) -> m.JacobianReply:
     """Compute a node's Jacobians."""
-    return session.read(lambda model: reads.with_profile(reads.jacobian(model, body), model, body))
+    return session.read(lambda model: reads.answer(reads.jacobian, model, body))
 
 
 @endpoint("POST", f"{SESSION}/hessian", try_nonblocking=True)
 def hessian(session: Session, body: m.MatrixRequest) -> m.HessianReply:
     """Compute a scalar node's gradients and Hessian."""
-    return session.read(lambda model: reads.with_profile(reads.hessian(model, body), model, body))
+    return session.read(lambda model: reads.answer(reads.hessian, model, body))
 
 
 @endpoint("POST", f"{SESSION}/check")
 def check(session: Session, body: m.CheckRequest) -> m.CheckReply:
     """Compare gradients with finite differences."""
-    return session.read(lambda model: reads.with_profile(reads.check(model, body), model, body))
+    return session.read(lambda model: reads.answer(reads.check, model, body))

@@ -1,20 +1,17 @@
 """The endpoints that open, describe and delete sessions, and those that read and change their graphs."""
 
-from collections.abc import Callable, Sequence
-
-from gradwire_engine.core.errors import GradwireError, GraphError, quote
+from gradwire_engine.core.errors import GradwireError, GraphError
 from gradwire_engine.graph.export import to_dot, to_text
 from gradwire_engine.graph.graph import Graph
 from gradwire_engine.model.edits import without_node
 from gradwire_engine.model.model import Model
 from gradwire_server.protocol import messages as m
 from gradwire_server.protocol.codecs import ONNX, SAFETENSORS, File
-from gradwire_server.protocol.params import ExportParams, PageParams, RestoreParams, SkipParams
+from gradwire_server.protocol.params import ExportParams, NewSessionParams, PageParams, SkipParams
 from gradwire_server.routes.table import SESSION, Text, endpoint
-from gradwire_server.sessions import descriptions
+from gradwire_server.sessions import descriptions, replacing
 from gradwire_server.sessions.checkpoints import decode_checkpoint, encode_checkpoint
 from gradwire_server.sessions.preconditions import UNCONDITIONAL, Preconditions
-from gradwire_server.sessions.publications import read_publications
 from gradwire_server.sessions.session import Session
 from gradwire_server.sessions.tenant import Tenant
 from gradwire_server.subprocesses.graphviz import SVG, render_svg
@@ -22,7 +19,7 @@ from gradwire_server.subprocesses.graphviz import SVG, render_svg
 
 @endpoint("POST", "/v1/sessions", 201, files=[SAFETENSORS, ONNX])
 def create_session(
-    tenant: Tenant, preconditions: Preconditions, body: m.NewSession | File, query: RestoreParams
+    tenant: Tenant, preconditions: Preconditions, body: m.NewSession | File, query: NewSessionParams
 ) -> m.SessionInfo:
     """Open a session on a graph, from a checkpoint, or on an ONNX model."""
     if isinstance(body, File) and body.media_type == ONNX:
@@ -87,21 +84,13 @@ def add_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes, 
 @endpoint("PUT", f"{SESSION}/nodes")
 def replace_nodes(session: Session, preconditions: Preconditions, body: m.NewNodes) -> m.SessionInfo:
     """Replace nodes by name, and add those whose names are new. Every tensor that still fits is kept."""
-    dropped: list[str] = []
-
-    def rebuild(model: Model) -> Model:
-        new = model.with_graph(model.graph.with_changed_nodes(body.nodes))
-        held = (name for name in model.tensors if name in new.graph.leaves and model.graph.ops[name] != "constant")
-        dropped.extend(name for name in held if new.tensors.get(name) is not model.tensors[name])
-        return new
-
-    return _become(session, preconditions, rebuild, dropped)
+    return replacing.change_graph(session, preconditions, lambda graph: graph.with_changed_nodes(body.nodes))
 
 
 @endpoint("DELETE", f"{SESSION}/nodes/{{name}}")
 def delete_node(session: Session, name: str, preconditions: Preconditions) -> m.SessionInfo:
     """Remove a node that no other uses."""
-    return _become(session, preconditions, lambda model: model.with_graph(without_node(model.graph, name)))
+    return replacing.change_graph(session, preconditions, lambda graph: without_node(graph, name))
 
 
 @endpoint("POST", f"{SESSION}/restore", files=[SAFETENSORS])
@@ -118,26 +107,7 @@ def restore_session(
     except GradwireError:
         session.check_repeat(preconditions)  # The source may have been deleted since this request first succeeded.
         raise
-    return _become(session, preconditions, lambda _: source)
-
-
-def _become(
-    session: Session, preconditions: Preconditions, build: Callable[[Model], Model], dropped: Sequence[str] = ()
-) -> m.SessionInfo:
-    def replace(model: Model, version: int) -> m.SessionInfo:
-        new = build(model)
-        for published in read_publications(session.record).values():
-            lost_inputs = set(published.inputs) - new.graph.leaves.keys()
-            if missing := lost_inputs | (set(published.outputs) - new.graph.tensors.keys()):
-                detail = f"the published model {quote(published.name)} needs {quote(min(missing))}; withdraw it first"
-                raise GraphError(detail, code="in_use")
-        model.become(new)
-        session.tapes.clear()
-        info = descriptions.describe_change(session, model, version)
-        notes = [f"{quote(name)} has lost its value, which does not fit its new node" for name in dropped]
-        return info.model_copy(update={"warnings": [*(info.warnings or ()), *notes] or None})
-
-    return session.change(preconditions, replace)
+    return replacing.restore(session, preconditions, source)
 
 
 @endpoint("GET", f"{SESSION}/graph", files=[SVG, ONNX])

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from gradwire_engine.codegen.machine import VectorUnit, host_vectors
-from gradwire_engine.compiler import control_flow, fixed_kernels  # noqa: F401 - They register lowering rules.
+from gradwire_engine.compiler import control_flow, fixed_kernels, matmul  # noqa: F401 - They register lowering rules.
 from gradwire_engine.compiler.assembler import assemble
 from gradwire_engine.compiler.fusion import Group, buffers_to_store, fuse, is_unrolled
 from gradwire_engine.compiler.kernel_layout import lay_out_kernel

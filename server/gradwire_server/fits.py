@@ -1,11 +1,13 @@
 """Reads the data for a model that is written as text, leaves out the rows that lack a value, and fits or samples."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from gradwire_engine.core.arrays import parse_array
+from gradwire_engine.core.cancellation import CancelToken
 from gradwire_engine.core.dtypes import Array
 from gradwire_engine.core.errors import GraphError, NonFiniteError, errors_at, quote, unknown_name_error
 from gradwire_engine.fitting import report
@@ -13,12 +15,15 @@ from gradwire_engine.fitting.model_graph import Columns, ModelGraph
 from gradwire_engine.fitting.roles import SIGMA, ColumnQuery, Roles
 from gradwire_engine.fitting.schemas import FitReport, ModelReport, PosteriorReport
 from gradwire_engine.model.model import Backend
+from gradwire_engine.runtime.thread_pool import ThreadPool
 from gradwire_server.files.headers import find_near_miss
 from gradwire_server.files.labels import encode_column, find_categories, find_code
 from gradwire_server.files.mappings import MappedTable, read_mapping
 from gradwire_server.files.numbers import find_missing, missing_value_error, parse_columns
 from gradwire_server.files.opening import file_content, open_table
 from gradwire_server.protocol.messages import FitRequest, SampleRequest
+from gradwire_server.protocol.problems import problem_for, too_slow_error
+from gradwire_server.settings import Settings
 
 R = TypeVar("R", bound=ModelReport)
 
@@ -27,6 +32,25 @@ _MAX_NAMED_ROWS = 8
 
 def fit(request: FitRequest, backend: Backend) -> FitReport:
     return _with_data(request, lambda model, new_rows: report.fit(model, new_rows, backend), is_posterior=False)
+
+
+def fit_without_server(request: FitRequest) -> FitReport:
+    """Fit within the limits of a private server. The work has its own thread, so an interrupt need not wait for it."""
+    settings, token = Settings.private(), CancelToken()
+
+    def work() -> FitReport:
+        with settings.new_context().derive(token=token):
+            return fit(request, Backend(ThreadPool(settings.threads)))
+
+    with ThreadPoolExecutor(1) as executor:
+        try:
+            return executor.submit(work).result(settings.max_call_seconds)
+        except TimeoutError:
+            raise too_slow_error(settings.max_call_seconds) from None
+        except (MemoryError, RecursionError) as error:
+            raise problem_for(error).error() from None
+        finally:
+            token.cancel()
 
 
 def sample(request: SampleRequest, backend: Backend) -> PosteriorReport:

@@ -66,7 +66,8 @@ def _eliminate_dead_code(statements: Sequence[Statement], live_out: Sequence[Vie
             or statement.target.buffer in live
         ):
             kept.append(statement)
-            live.update(view.buffer for view in statement.reads)
+            for view in statement.reads:
+                live.add(view.buffer)
     return kept[::-1]
 
 
@@ -147,25 +148,28 @@ class _Grouping:
     def merge(self, edges: _Edges, direction: int) -> None:
         """Merge each group into its nearest neighbour along `edges`, or into a nearer one that loads the same data."""
         nearest_reader: dict[Hashable, int] = {}
+        closest = min if direction == _DOWN else max
         for group in range(len(self.members))[::-direction]:
             members, shape = self.members[group], self.shapes[group]
             if not members or shape is None:
                 continue
             neighbours = self._find_neighbours(group, edges)
-            nearest = min(neighbours, key=lambda other: other * direction, default=None)
+            nearest = closest(neighbours) if neighbours else None
             shareable = self._shareable_loads(members, shape) if direction == _UP else []
-            siblings = [nearest_reader[view] for view in shareable if view in nearest_reader]
-            candidates = [other for other in siblings if nearest is None or other * direction < nearest * direction]
-            if nearest is not None and neighbours[nearest]:
-                candidates.insert(0, nearest)
-            destination = next((other for other in candidates if self._can_merge(other, group)), group)
+            if nearest is not None and neighbours[nearest] and self._can_merge(nearest, group):
+                destination = nearest
+            else:
+                siblings = (nearest_reader[view] for view in shareable if view in nearest_reader)
+                nearer = (other for other in siblings if nearest is None or other * direction < nearest * direction)
+                destination = next((other for other in nearer if self._can_merge(other, group)), group)
             if destination != group:
                 self.members[destination] += members
                 self.sizes[destination] += self.sizes[group]
                 self.members[group] = []
                 for member in members:
                     self.group_of[member] = destination
-            nearest_reader.update(dict.fromkeys(shareable, destination))
+            for view in shareable:
+                nearest_reader[view] = destination
 
     def _find_neighbours(self, group: int, edges: _Edges) -> dict[int, bool]:
         """Return the other groups that this one has edges to, and whether all its edges to each allow fusing."""
@@ -181,7 +185,7 @@ class _Grouping:
         """Return the views that a group reads without broadcasting. Scalar or unrolled groups share one key."""
         if shape in ((), _ANY_SHAPE):
             return [shape]
-        return [view for member in members for view in self.statements[member].reads if all(view.strides)]
+        return [view for member in members for view in self.statements[member].reads if 0 not in view.strides]
 
     def _can_merge(self, first: int, second: int) -> bool:
         limit = _MAX_UNROLLED_ELEMENTS_PER_GROUP if self.shapes[first] == _ANY_SHAPE else _MAX_STATEMENTS_PER_GROUP

@@ -177,7 +177,7 @@ def _order_axes(views: list[View], index_operands: Sequence[int]) -> list[View]:
         best = min(reversed(eligible), key=lambda axis: sum(stride not in (0, 1) for stride in strides[axis]))
         shape.append(shape.pop(best))
         strides.append(strides.pop(best))
-    return [view._replace(shape=tuple(shape), strides=tuple([s[k] for s in strides])) for k, view in enumerate(views)]
+    return [view.with_axes(tuple(shape), tuple([s[k] for s in strides])) for k, view in enumerate(views)]
 
 
 def _estimate_work(group: Sequence[ArrayAssignment], views: Sequence[View]) -> float:

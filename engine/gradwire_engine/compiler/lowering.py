@@ -90,7 +90,7 @@ class Lowering:
         """Lower the nodes that these tensors need, except those that have been lowered already."""
         for node in toposort(tensors, stop=lambda node: node.outputs[0] in self.places):
             safepoint()
-            place = lower(node.op, self, node)
+            place = lower.dispatch(type(node.op))(node.op, self, node)
             if isinstance(place, list):
                 self.places.update(zip(node.outputs, place, strict=True))
             else:

@@ -65,6 +65,9 @@ class View(NamedTuple):
     def is_whole_buffer(self) -> bool:
         return self.is_contiguous and self.elements * self.itemsize == self.buffer.size
 
+    def with_axes(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+        return View(self.buffer, self.dtype, shape, strides, self.offset, self.picked_rows)
+
     def squeeze(self) -> View:
         return self.permute([axis for axis, size in enumerate(self.shape) if size != 1]) if 1 in self.shape else self
 
@@ -83,7 +86,7 @@ class View(NamedTuple):
         if shape == self.shape:
             return self
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + tuple(strides))
+        return self.with_axes(shape, (0,) * (len(shape) - len(strides)) + tuple(strides))
 
     def window(self, window: Window) -> View:
         def distance(steps: tuple[int, ...]) -> int:
@@ -110,7 +113,7 @@ class View(NamedTuple):
             strides.append(stride)
             if available != size:
                 old_axes.append((available // size, stride * size))
-        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+        return self.with_axes(shape, tuple(reversed(strides)))
 
 
 Source: TypeAlias = View | Literal

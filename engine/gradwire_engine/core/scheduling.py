@@ -33,6 +33,7 @@ class Build:
     queued_at: int = 0
     """The tick of the scheduler's clock at which the build began to wait."""
     may_run: threading.Event = field(default_factory=threading.Event)
+    _earliest_end: float = field(default=0, init=False)
 
     @property
     def is_slow(self) -> bool:
@@ -40,10 +41,12 @@ class Build:
 
     def start_slice(self) -> None:
         self.slice_end = time.thread_time() + SLICE_SECONDS
+        self._earliest_end = time.monotonic() + SLICE_SECONDS
 
     @property
     def has_used_slice(self) -> bool:
-        return time.thread_time() >= self.slice_end
+        """The thread's own clock costs a system call, so it is read only once the slice could be over."""
+        return time.monotonic() >= self._earliest_end and time.thread_time() >= self.slice_end
 
 
 class Scheduler:

@@ -105,12 +105,13 @@ class Tiles:
         function = FunctionBuilder(module, "pack_strips", 5)
         target, source, step, depth, rows = function.parameters
         bytes_per_row = (depth + 1) * self.itemsize
-        with function.loop(depth) as k:
-            source_column = source + k.index * step
-            target_column = target + k.index * (TILE_ROWS * self.itemsize)
+        with function.loop(depth, step=_MAX_PACKED_ROWS) as k:
+            columns = [(k.index + j).intrinsic("smin", depth - 1) for j in range(_MAX_PACKED_ROWS)]
+            starts = [(source + j * step, target + j * (TILE_ROWS * self.itemsize)) for j in columns]
             with function.loop(rows, step=TILE_ROWS) as i:
-                elements = function.load(source_column, i.index * self.itemsize, self.dtype, _STRIP_LANES)
-                function.store(elements, target_column, i.index * bytes_per_row)
+                for source_column, target_column in starts:
+                    elements = function.load(source_column, i.index * self.itemsize, self.dtype, _STRIP_LANES)
+                    function.store(elements, target_column, i.index * bytes_per_row)
         function.finish()
 
     def _panel_bytes_per_column(self, depth: Value) -> Value:

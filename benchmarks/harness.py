@@ -47,15 +47,26 @@ def run_server(*command: str, **variables: str) -> Iterator[RunningServer]:
 
 
 @contextlib.contextmanager
-def run_gradwire(*, has_kernels: bool = False) -> Iterator[RunningServer]:
-    """Run `gradwire serve` on a temporary data folder. By default it finds no generated kernel on disk."""
-    command = str(Path(sys.executable).with_name("gradwire"))
-    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as cache:
-        for folder in disk_cache.FOLDER.parent.glob("*"):
+def kernel_cache(*, has_kernels: bool = False) -> Iterator[dict[str, str]]:
+    """Yield the variables for a process that finds the fixed kernels on disk, and by default no generated one."""
+    disk_cache.FOLDER.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as cache:
+        for folder in disk_cache.FOLDER.parent.iterdir():
             if has_kernels or folder != disk_cache.FOLDER:
                 (Path(cache) / folder.name).symlink_to(folder)
-        with run_server(command, "serve", "--data", data, NUMBA_CACHE_DIR=cache) as server:
-            yield server
+        yield {"NUMBA_CACHE_DIR": cache}
+
+
+@contextlib.contextmanager
+def run_gradwire(*, has_kernels: bool = False) -> Iterator[RunningServer]:
+    """Run `gradwire serve` on a temporary data folder."""
+    command = str(Path(sys.executable).with_name("gradwire"))
+    with (
+        tempfile.TemporaryDirectory() as data,
+        kernel_cache(has_kernels=has_kernels) as variables,
+        run_server(command, "serve", "--data", data, **variables) as server,
+    ):
+        yield server
 
 
 @contextlib.contextmanager

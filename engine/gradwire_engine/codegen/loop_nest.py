@@ -4,10 +4,11 @@ A `KernelSpec` fixes only the kernel's structure. Sizes, strides and numbers are
 kernel serves many shapes and many graphs. A row is one run of the innermost loop.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from gradwire_engine.codegen.elementwise import cast, emit_elementwise
@@ -17,6 +18,7 @@ from gradwire_engine.core.dtypes import FLOATS, INTEGER_RANGE, ITEMSIZE, DType
 from gradwire_engine.core.memory import ALIGNMENT
 from gradwire_engine.runtime.native import WORD_BYTES, ArrayRef
 
+JAMMED_ROWS = 4
 _PREFETCH_LINES_PER_ROW = 4
 _PREFETCH_ROWS_AHEAD = 6  # Reading this far past the last row index is safe, because memory has slack after it.
 
@@ -29,6 +31,8 @@ class OperandSpec(NamedTuple):
     stride_kind: StrideKind
     row_indices: int | None = None
     """For a table whose rows are picked by index, the operand that holds the indices. That operand is "broadcast"."""
+    is_shared: bool = False
+    """Whether rows that are jammed all use the same elements."""
 
 
 class ElementOp(NamedTuple):
@@ -64,6 +68,11 @@ class KernelSpec:
     ops: tuple[ElementOp, ...]
     stores: tuple[ElementStore, ...]
     vectors: VectorUnit
+    is_jammed: bool = False
+    """Whether the innermost loop takes JAMMED_ROWS rows at once, which is known as unroll-and-jam.
+
+    Their sums then overlap in time, and they share the loop's overhead. No sum changes its order.
+    """
 
 
 class OperandArgs(NamedTuple):
@@ -97,6 +106,18 @@ def reduction_identity(combiner: str, dtype: DType) -> float:
     return {"add": 0, "maximum": lowest, "minimum": highest}[combiner]
 
 
+@dataclass
+class _Row:
+    """What has been emitted for one row."""
+
+    addresses: list[Value]
+    """Each operand's address at the row's start."""
+    values: dict[int, Value]
+    """The results of the ops, by their numbers."""
+    picked: dict[int, Value] = field(default_factory=dict)
+    """For each operand whose rows are picked, the index of this one."""
+
+
 class _LoopNestWriter:
     def __init__(self, spec: KernelSpec, function: FunctionBuilder) -> None:
         self.spec, self.function = spec, function
@@ -105,46 +126,56 @@ class _LoopNestWriter:
         picks_single_elements = bool(tables) and all(table.stride_kind == "broadcast" for table in tables)
         self.is_vectorized = spec.rank > 0 and not picks_single_elements
         self.lanes = spec.vectors.width // min(float_sizes, default=4) if self.is_vectorized else 1
-        self.addresses: list[Value] = []
-        """Each operand's address at the start of the current row."""
         self.strides: list[list[Value]] = []
-        self.values: dict[int, Value] = {}
-        """The results of the ops that have been emitted, by their numbers."""
-        self.picked_rows: dict[int, Value] = {}
-        """For each operand whose rows are picked, the index of the current row."""
+        self.numbers: dict[int, Value] = {}
         self.load_mask: Value | None = None
         self._words_read = 0
 
     def write(self) -> None:
+        addresses = self._read_arguments()
+        self._write_loops(0, addresses)
+        self.function.finish()
+
+    def _write_loops(self, axis: int, addresses: list[Value]) -> None:
+        """Write the loops over this axis and those within it."""
         function = self.function
-        extents = self._read_arguments()
-        with ExitStack() as outer_loops:
-            for axis, extent in enumerate(extents[:-1]):
-                loop = outer_loops.enter_context(function.loop(extent, *self.addresses))
-                self.addresses = loop.carried
-                loop.carried = [at + strides[axis] for at, strides in zip(self.addresses, self.strides, strict=True)]
-            self.addresses = [self._row_address(operand, extents) for operand in range(len(self.addresses))]
-            if self.is_vectorized:
-                self._write_row(extents[-1])
-            else:
-                self._write_single_element()
-        function.finish()
+        if axis >= self.spec.rank - 1:
+            self._write_rows([addresses])
+            return
+        extent = self.extents[axis]
+        with ExitStack() as stack:
+            if self.spec.is_jammed and axis == self.spec.rank - 2:
+                jammed, extent = extent & -JAMMED_ROWS, extent & (JAMMED_ROWS - 1)
+                with function.only_if(jammed > 0), function.loop(jammed, *addresses, step=JAMMED_ROWS) as loop:
+                    self._write_rows([self._advance(loop.carried, axis, k) for k in range(JAMMED_ROWS)])
+                    loop.carried = self._advance(loop.carried, axis, JAMMED_ROWS)
+                addresses = self._advance(addresses, axis, jammed)
+                stack.enter_context(function.only_if(extent > 0))
+            with function.loop(extent, *addresses) as loop:
+                self._write_loops(axis + 1, loop.carried)
+                loop.carried = self._advance(loop.carried, axis, 1)
+
+    def _advance(self, addresses: Sequence[Value], axis: int, steps: Value | int) -> list[Value]:
+        return [
+            at if operand.is_shared and axis == self.spec.rank - 2 else at + strides[axis] * steps
+            for at, strides, operand in zip(addresses, self.strides, self.spec.operands, strict=True)
+        ]
 
     def _read_arguments(self) -> list[Value]:
-        """Load the `LoopNestArgs`, and return the shape of this call's chunk."""
-        rank = self.spec.rank
+        """Load the `LoopNestArgs` for this call's chunk, and return where each operand starts."""
+        rank, addresses = self.spec.rank, []
         _, bases, chunk, _ = self.function.parameters
-        chunk_length, *extents = self._read_words(1 + rank)
+        chunk_length, *self.extents = self._read_words(1 + rank)
         for operand in self.spec.operands:
             base, offset, chunk_stride, *strides = self._read_words(3 + rank + (operand.row_indices is not None))
-            self.addresses.append(self.function.load(bases, base * WORD_BYTES) + offset + chunk * chunk_stride)
+            addresses.append(self.function.load(bases, base * WORD_BYTES) + offset + chunk * chunk_stride)
             self.strides.append(strides)
         for index, op in enumerate(self.spec.ops):
             if op.function == "number":
-                self.values[index] = self._read_number(op.dtype).splat(self.lanes)
+                self.numbers[index] = self._read_number(op.dtype).splat(self.lanes)
         if rank:
-            extents[0] = (extents[0] - chunk * chunk_length).intrinsic("smin", chunk_length)
-        return extents
+            self.extents[0] = (self.extents[0] - chunk * chunk_length).intrinsic("smin", chunk_length)
+        return addresses
 
     def _read_words(self, count: int) -> list[Value]:
         arguments, first = self.function.parameters[0], self._words_read
@@ -155,46 +186,56 @@ class _LoopNestWriter:
         bits = cast(self._read_words(1)[0], SAME_WIDTH_INTEGER.get(dtype, dtype))
         return bits.convert("bitcast", dtype) if dtype in FLOATS else bits
 
-    def _row_address(self, operand: int, extents: Sequence[Value]) -> Value:
-        """Return where an operand's current row starts. Of picked rows that are read, prefetch one that is to come."""
-        row_indices = self.spec.operands[operand].row_indices
-        if row_indices is None:
-            return self.addresses[operand]
-        table, indices = self.addresses[operand], self.addresses[row_indices]
-        row_stride = self.strides[operand].pop()
-        self.picked_rows[operand] = row = self.function.load(indices, 0)
+    def _start_row(self, addresses: Sequence[Value]) -> _Row:
+        """Find the picked rows, and load the operands that are the same all along the row, once, into every lane."""
+        row = _Row(list(addresses), dict(self.numbers))
+        for operand, (_, _, row_indices, _) in enumerate(self.spec.operands):
+            if row_indices is not None:
+                self._pick_row(row, operand, addresses[row_indices])
+        for index, op in enumerate(self.spec.ops):
+            if op.function == "load" and self._is_broadcast(op.inputs[0]):
+                element = self.function.load(row.addresses[op.inputs[0]], 0, memory_dtype(op.dtype))
+                row.values[index] = cast(element.splat(self.lanes), op.dtype)
+        return row
+
+    def _pick_row(self, row: _Row, operand: int, indices: Value) -> None:
+        """Move an operand's address from its table to its row. If it is read, prefetch a row that is to come."""
+        table, (*_, column_stride, row_stride) = row.addresses[operand], self.strides[operand]
+        row.picked[operand] = self.function.load(indices, 0)
+        row.addresses[operand] = table + row.picked[operand].intrinsic("smax", 0) * row_stride
         if all(store.operand != operand for store in self.spec.stores):
             upcoming = table + self.function.load(indices, ITEMSIZE["int64"] * _PREFETCH_ROWS_AHEAD) * row_stride
             self.function.prefetch(upcoming, 0)
             for line in range(1, _PREFETCH_LINES_PER_ROW if self.is_vectorized else 1):
-                last = (extents[-1] - 1) * self.strides[operand][-1]
+                last = (self.extents[-1] - 1) * column_stride
                 self.function.prefetch(upcoming, last.intrinsic("smin", line * ALIGNMENT))
-        return table + row.intrinsic("smax", 0) * row_stride
 
-    def _if_row_is_used(self, operand: int) -> AbstractContextManager[None]:
+    def _if_row_is_used(self, row: _Row, operand: int) -> AbstractContextManager[None]:
         """Skip the enclosed stores at row -1, which marks an unused place among the picked rows."""
-        return self.function.only_if(self.picked_rows[operand] >= 0) if operand in self.picked_rows else nullcontext()
+        return self.function.only_if(row.picked[operand] >= 0) if operand in row.picked else nullcontext()
 
-    def _write_single_element(self) -> None:
-        self._load_broadcast_operands()
-        self._emit_ops()
+    def _write_rows(self, starts: Sequence[Sequence[Value]]) -> None:
+        rows = list(map(self._start_row, starts))
+        if self.is_vectorized:
+            self._write_vector_loop(rows, self.extents[-1])
+            return
+        (row,) = rows
+        self._emit_ops(row)
         for store in self.spec.stores:
-            with self._if_row_is_used(store.operand):
-                self._store_scalar(store, self.values[store.op])
+            with self._if_row_is_used(row, store.operand):
+                self._store_scalar(row, store, row.values[store.op])
 
-    def _write_row(self, length: Value) -> None:
+    def _write_vector_loop(self, rows: Sequence[_Row], length: Value) -> None:
         """Write the innermost loop. Its body computes a whole vector, and then stores all of it or a masked part."""
         function, lanes = self.function, self.lanes
-        self._load_broadcast_operands()
-        reductions = [store for store in self.spec.stores if self._is_broadcast(store.operand)]
-        vector_stores = [store for store in self.spec.stores if not self._is_broadcast(store.operand)]
+        reductions = [(row, store) for row in rows for store in self.spec.stores if self._is_broadcast(store.operand)]
         before = function.block
         head, whole, partial, after = (function.label() for _ in range(4))
 
         function.jump(head)
         function.begin(head)
         column = function.phi(function.word(0), before)
-        totals = [function.phi(self._identity(store), before) for store in reductions]
+        totals = [function.phi(self._identity(store), before) for _, store in reductions]
         self.column = column.value
         remaining = length - self.column
         # Past the row's end, contiguous loads read slack or a neighbour, and strided ones repeat the last element.
@@ -203,19 +244,20 @@ class _LoopNestWriter:
             self.load_mask = function.first_lanes(remaining.intrinsic("smin", lanes), lanes)
         if any(operand.stride_kind == "strided" for operand in self.spec.operands):
             self.lane_columns = [(self.column + k).intrinsic("smin", length - 1) for k in range(lanes)]
-        self._emit_ops()
-        results = [self._value_to_store(store) for store in vector_stores]
+        for row in rows:
+            self._emit_ops(row)
+        results = list(self._vectors_to_store(rows))
         function.branch(remaining >= lanes, whole, partial, likely=True)
 
         def store_and_reduce(mask: Value | None) -> list[Value]:
             """Store the lanes that the mask selects, and return the reductions' new totals."""
-            for store, value in zip(vector_stores, results, strict=True):
-                with self._if_row_is_used(store.operand):
-                    self._store_vector(store.operand, value, mask)
-            terms = [self.values[store.op] for store in reductions]
+            for row, operand, value in results:
+                with self._if_row_is_used(row, operand):
+                    self._store_vector(row, operand, value, mask)
+            terms = [(store, row.values[store.op]) for row, store in reductions]
             if mask is not None:
-                terms = [mask.select(x, self._identity(store)) for store, x in zip(reductions, terms, strict=True)]
-            return [_combine(store, total.value, x) for store, total, x in zip(reductions, totals, terms, strict=True)]
+                terms = [(store, mask.select(x, self._identity(store))) for store, x in terms]
+            return [_combine(store, total.value, x) for (store, x), total in zip(terms, totals, strict=True)]
 
         function.begin(whole)
         whole_totals = store_and_reduce(None)
@@ -231,9 +273,9 @@ class _LoopNestWriter:
 
         function.begin(after)
         finals = [function.phi(value, whole_end) for value in whole_totals]
-        for store, final, value in zip(reductions, finals, partial_totals, strict=True):
+        for (row, store), final, value in zip(reductions, finals, partial_totals, strict=True):
             final.add_incoming(value, partial_end)
-            self._store_scalar(store, final.value)
+            self._store_scalar(row, store, final.value)
 
     def _is_broadcast(self, operand: int) -> bool:
         return self.spec.operands[operand].stride_kind == "broadcast"
@@ -242,54 +284,53 @@ class _LoopNestWriter:
         dtype = self.spec.ops[store.op].dtype
         return self.function.constant(reduction_identity(store.combiner or "add", dtype), dtype, self.lanes)
 
-    def _load_broadcast_operands(self) -> None:
-        """Load the operands that are the same all along the row, once, into every lane."""
+    def _emit_ops(self, row: _Row) -> None:
         for index, op in enumerate(self.spec.ops):
-            if op.function == "load" and self._is_broadcast(op.inputs[0]):
-                element = self.function.load(self.addresses[op.inputs[0]], 0, memory_dtype(op.dtype))
-                self.values[index] = cast(element.splat(self.lanes), op.dtype)
-
-    def _emit_ops(self) -> None:
-        for index, op in enumerate(self.spec.ops):
-            if index in self.values:
+            if index in row.values:
                 continue
             if op.function == "load":
-                self.values[index] = self._load_vector(op.inputs[0])
+                row.values[index] = self._load_vector(row, op.inputs[0])
             elif op.function == "zero":
-                self.values[index] = self.function.constant(0, op.dtype, self.lanes)
+                row.values[index] = self.function.constant(0, op.dtype, self.lanes)
             else:
-                self.values[index] = emit_elementwise(op.function, op.dtype, *(self.values[k] for k in op.inputs))
+                row.values[index] = emit_elementwise(op.function, op.dtype, *(row.values[k] for k in op.inputs))
 
-    def _load_vector(self, operand: int) -> Value:
-        dtype, stride_kind, _ = self.spec.operands[operand]
-        address, stored_as = self.addresses[operand], memory_dtype(dtype)
+    def _load_vector(self, row: _Row, operand: int) -> Value:
+        dtype, stride_kind, *_ = self.spec.operands[operand]
+        address, stored_as = row.addresses[operand], memory_dtype(dtype)
         if stride_kind == "unit" and self.load_mask is not None and dtype in FLOATS:
             return self.function.load_masked(address, self.column * ITEMSIZE[dtype], dtype, self.load_mask)
         if stride_kind == "unit":
             return cast(self.function.load(address, self.column * ITEMSIZE[dtype], stored_as, self.lanes), dtype)
         vector = self.function.undefined(stored_as, self.lanes)
         for lane, column in enumerate(self.lane_columns):
-            element = self.function.load(address, column * self.strides[operand][-1], stored_as)
+            element = self.function.load(address, column * self.strides[operand][self.spec.rank - 1], stored_as)
             vector = vector.with_lane(lane, element)
         return cast(vector, dtype)
 
-    def _value_to_store(self, store: ElementStore) -> Value:
-        value = self.values[store.op]
-        return _combine(store, self._load_vector(store.operand), value) if store.accumulates else value
+    def _vectors_to_store(self, rows: Sequence[_Row]) -> Iterator[tuple[_Row, int, Value]]:
+        """Yield each vector with its row and its operand. Rows that share a target have one vector between them."""
+        for store in self.spec.stores:
+            if self._is_broadcast(store.operand):
+                continue
+            for group in [rows] if self.spec.operands[store.operand].is_shared else [[row] for row in rows]:
+                terms = [self._load_vector(group[0], store.operand)] if store.accumulates else []
+                terms += [row.values[store.op] for row in group]
+                yield group[0], store.operand, functools.reduce(functools.partial(_combine, store), terms)
 
-    def _store_vector(self, operand: int, value: Value, mask: Value | None) -> None:
+    def _store_vector(self, row: _Row, operand: int, value: Value, mask: Value | None) -> None:
         value = cast(value, memory_dtype(value.dtype))
-        address = self.addresses[operand]
+        address = row.addresses[operand]
         if self.spec.operands[operand].stride_kind == "unit":
             self.function.store(value, address, self.column * ITEMSIZE[value.dtype], mask)
             return
         # The lanes are stored backwards, so that the row's true last element overwrites its repeats.
         for lane, column in reversed(list(enumerate(self.lane_columns))):
-            self.function.store(value.lane(lane), address, column * self.strides[operand][-1])
+            self.function.store(value.lane(lane), address, column * self.strides[operand][self.spec.rank - 1])
 
-    def _store_scalar(self, store: ElementStore, value: Value) -> None:
+    def _store_scalar(self, row: _Row, store: ElementStore, value: Value) -> None:
         """Combine a vector's lanes into one element, by halves, and store that."""
-        address, dtype = self.addresses[store.operand], value.dtype
+        address, dtype = row.addresses[store.operand], value.dtype
         while value.lanes > 1:
             half = value.lanes // 2
             value = _combine(store, value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))

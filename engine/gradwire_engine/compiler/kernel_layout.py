@@ -11,6 +11,7 @@ import numpy as np
 
 from gradwire_engine.codegen.elementwise import elementwise_cost
 from gradwire_engine.codegen.loop_nest import (
+    JAMMED_ROWS,
     ElementOp,
     ElementStore,
     KernelSpec,
@@ -30,6 +31,7 @@ from gradwire_engine.runtime.kernels import basic
 
 _MIN_VECTORIZED_LENGTH = 4  # A shorter axis fills too little of a vector.
 _MIN_ELEMENTS_TO_TRANSPOSE, _MIN_ROWS_TO_TRANSPOSE = 1 << 13, 8
+_MIN_ELEMENTS_TO_JAM, _MAX_JAMMED_OPS = 1 << 11, 5
 _ROW_OVERHEAD_ELEMENTS = 24
 _COST_PER_OPERAND = 2
 _MIN_TERMS_PER_PARTIAL_RESULT = 16
@@ -102,10 +104,27 @@ def _cut(body: "_KernelBody", views: list[View], chunk_length: int, vectors: Vec
                 before.append(fill_instruction(totals, _to_word(identity.tobytes())))
         stores.append(ElementStore(op, operand, combiner, accumulates=assignment.accumulates or is_revisited))
 
-    operands = tuple(OperandSpec(x.dtype, _stride_kind(x), body.row_indices.get(k)) for k, x in enumerate(views))
-    spec = KernelSpec(len(shape), operands, tuple(body.ops), tuple(stores), vectors)
+    is_jammed = _is_worth_jamming(body, views)
+    operands = [
+        OperandSpec(view.dtype, _stride_kind(view), body.row_indices.get(k), is_jammed and not view.strides[-2])
+        for k, view in enumerate(views)
+    ]
+    spec = KernelSpec(len(shape), tuple(operands), tuple(body.ops), tuple(stores), vectors, is_jammed)
     arguments = LoopNestArgs(chunk_length, shape, list(map(_operand_arguments, views, chunk_strides)), body.numbers)
     return Cut(before, Instruction(spec, arguments, [views[operand] for operand in body.stores], chunks), after)
+
+
+def _is_worth_jamming(body: "_KernelBody", views: Sequence[View]) -> bool:
+    """A short reduction, such as a product with a vector, mostly waits for its own additions."""
+    shape = views[0].shape
+    if len(shape) < 2 or shape[-2] < JAMMED_ROWS or math.prod(shape) < _MIN_ELEMENTS_TO_JAM:
+        return False
+    if len(body.ops) > _MAX_JAMMED_OPS or body.row_indices or any(_stride_kind(view) == "strided" for view in views):
+        return False
+    if any(op.inputs and op.function != "load" and elementwise_cost(op.function) > 1 for op in body.ops):
+        return False
+    targets = [views[operand] for operand in body.stores]
+    return any(0 in x.strides[-2:] for x in targets) and not any(may_overlap(x.strides, shape) for x in targets)
 
 
 class _KernelBody:

@@ -49,6 +49,56 @@ def test_matrix_products_in_every_layout(sizes, layouts, dtype, vectors):
     assert (result == eval(expr, values)).all()
 
 
+@settings(max_examples=40)
+@given(
+    st.tuples(*[st.sampled_from([1, 2, 3, 4, 7, 8, 21, 300])] * 2),
+    st.sampled_from(["a @ v", "u @ a", "sum(stack([a, a + 1]) * v, axis=2)", "sum(stack([a, a + 1]) * a, axis=1)"]),
+    st.sampled_from(["float32", "float64"]),
+)
+def test_products_with_a_vector_for_any_number_of_rows(shape, expr, dtype):
+    rng = np.random.default_rng(0)
+    values = {"a": rng.integers(-9, 9, shape), "u": rng.integers(-9, 9, shape[0]), "v": rng.integers(-9, 9, shape[1])}
+    values = {name: x.astype(dtype) for name, x in values.items()}
+    assert_close(value(expr, **values), eval(expr, vars(np) | values), 0)
+
+
+@settings(max_examples=80)
+@given(
+    st.tuples(st.sampled_from([1, 3, 40]), st.sampled_from([2, 7, 300]), st.integers(1, 2), st.integers(1, 2)),
+    st.tuples(st.integers(5, 12), st.sampled_from([5, 7, 9, 18, 45])),
+    st.tuples(*[st.integers(1, 3)] * 2),
+    st.tuples(st.integers(1, 2), st.integers(1, 2)),
+    st.sampled_from(["x", "x[:, :, ::-1, ::-1]", "x.mT", "relu(x)"]),
+    st.sampled_from([("float32", 16, 16), ("float32", 32, 16), ("float64", 32, 16), ("float32", 64, 32)]),
+)
+def test_convolutions_gather_their_patches_from_any_layout(counts, space, kernel, steps, source, machine):
+    (channels, filters, groups, batch), (stride, dilation), (dtype, *vectors) = counts, steps, machine
+    rng = np.random.default_rng(0)
+    x = rng.integers(-9, 9, (batch, groups * channels, *space)).astype(dtype)
+    w = rng.integers(-9, 9, (groups * filters, channels, *kernel)).astype(dtype)
+    expr = f"conv2d({source}, w, stride={stride}, dilation={dilation}, groups={groups})"
+    result = forward(build_model(expr, {"x": x, "w": w}, vectors=VectorUnit(*vectors)), ["y"], Feed())["y"]
+
+    image = eval(source.replace(".mT", ".swapaxes(2, 3)"), {"x": x, "relu": lambda x: x.clip(0)})
+    spans = [(size - 1) * dilation + 1 for size in kernel]
+    patches = np.lib.stride_tricks.sliding_window_view(image, spans, (2, 3))
+    patches = patches[:, :, ::stride, ::stride, ::dilation, ::dilation]
+    pairs = zip(np.split(patches, groups, 1), np.split(w, groups), strict=True)
+    assert_close(result, np.concatenate([np.einsum("bcyxij,fcij->bfyx", *pair, optimize=True) for pair in pairs], 1), 0)
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (24, 5), (8, 15), (2, 3, 20), (4, 6, 5), (3, 8, 5), (2, 12, 5)], ids=str)
+def test_a_product_with_any_reshaped_slice(shape, rng):
+    x, a = rng.standard_normal((4, 7, 9)), rng.standard_normal((3, shape[-2]))
+    assert_close(value(f"a @ reshape(x[:, 1:, 2:7], shape={list(shape)})", a=a, x=x), a @ x[:, 1:, 2:7].reshape(shape))
+
+
+def test_a_convolution_keeps_no_copy_of_its_patches():
+    x = np.ones((1, 16, 64, 64))
+    model = build_model("conv2d(x, w)", {"x": x, "w": np.ones((16, 16, 3, 3))})
+    assert get_program(model, ForwardQuery(("y",)), Feed()).arena_size < x.nbytes
+
+
 @given(st.lists(st.integers(1, 4), max_size=4), st.data())
 def test_a_reshaped_view_has_the_same_elements(shape, data):
     def elements(view):

@@ -217,6 +217,12 @@ class FunctionBuilder:
     def undefined(self, dtype: DType, lanes: int) -> Value:
         return Value(self, "poison", dtype, lanes)
 
+    def vector(self, elements: Sequence[Value]) -> Value:
+        vector = self.undefined(elements[0].dtype, len(elements))
+        for lane, element in enumerate(elements):
+            vector = vector.with_lane(lane, element)
+        return vector
+
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """Return the mask of the lanes below `count`, which must be less than 2^31."""
         numbers = Value(self, f"<{', '.join(f'i32 {k}' for k in range(lanes))}>", "int32", lanes)

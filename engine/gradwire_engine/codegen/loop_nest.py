@@ -302,11 +302,9 @@ class _LoopNestWriter:
             return self.function.load_masked(address, self.column * ITEMSIZE[dtype], dtype, self.load_mask)
         if stride_kind == "unit":
             return cast(self.function.load(address, self.column * ITEMSIZE[dtype], stored_as, self.lanes), dtype)
-        vector = self.function.undefined(stored_as, self.lanes)
-        for lane, column in enumerate(self.lane_columns):
-            element = self.function.load(address, column * self.strides[operand][self.spec.rank - 1], stored_as)
-            vector = vector.with_lane(lane, element)
-        return cast(vector, dtype)
+        stride = self.strides[operand][self.spec.rank - 1]
+        elements = [self.function.load(address, column * stride, stored_as) for column in self.lane_columns]
+        return cast(self.function.vector(elements), dtype)
 
     def _vectors_to_store(self, rows: Sequence[_Row]) -> Iterator[tuple[_Row, int, Value]]:
         """Yield each vector with its row and its operand. Rows that share a target have one vector between them."""

@@ -5,6 +5,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gradwire_engine.codegen.machine import MachineCode, VectorUnit, compile_mod
 from gradwire_engine.core.dtypes import ITEMSIZE, DType
 from gradwire_engine.core.memory import ALIGNMENT, address
 from gradwire_engine.runtime.kernels.matmul import PREFETCH_BYTES, TILE_ROWS, UNROLL
+from gradwire_engine.runtime.native import WORD_BYTES
 
 _MAX_PACKED_ROWS = 4
 _STRIP_LANES = 8  # the smallest power of two that holds TILE_ROWS elements
@@ -41,6 +43,7 @@ class Tiles:
         self._write_pack_strips(module)
         self._write_pack_rows(module)
         self._write_pack_columns(module)
+        self._write_pack_gathered(module)
 
         key = disk_cache.key_of(module)
         if not (file := disk_cache.read(key)):
@@ -118,13 +121,18 @@ class Tiles:
         """A packed panel has room for whole squares of `lanes` rows."""
         return ((depth + (self.lanes - 1)) & -self.lanes) * self.itemsize
 
+    def _column_offset(self, column: Value, depth: Value) -> Value:
+        """Return where a column starts among packed panels."""
+        within = column & (self.panel_columns - 1)
+        return (column - within) * self._panel_bytes_per_column(depth) + within * self.itemsize
+
     def _write_pack_rows(self, module: Module) -> None:
         """Write the routine that packs some panels of a `b` whose rows are contiguous.
 
         It takes a few rows at a time across all the panels, so that both its reads and its writes are runs of lines.
         """
-        function = FunctionBuilder(module, "pack_rows", 6)
-        target, source, step, _, depth, width = function.parameters
+        function = FunctionBuilder(module, "pack_rows", 8)
+        target, source, step, _, depth, width, _, _ = function.parameters
         last_offset = (width - 1) / self.lanes * self.vector_bytes
         row_bytes, per_column = self.vectors_per_panel * self.vector_bytes, self._panel_bytes_per_column(depth)
         count = min(_MAX_PACKED_ROWS, self.lanes)
@@ -140,19 +148,46 @@ class Tiles:
 
     def _write_pack_columns(self, module: Module) -> None:
         """Write the routine that packs some panels of a `b` whose columns are contiguous, by transposing squares."""
-        function = FunctionBuilder(module, "pack_columns", 6)
-        target, source, _, column_stride, depth, width = function.parameters
+        function = FunctionBuilder(module, "pack_columns", 8)
+        target, source, _, column_stride, depth, width, _, _ = function.parameters
         lanes, row_bytes = self.lanes, self.vectors_per_panel * self.vector_bytes
-        per_column = self._panel_bytes_per_column(depth)
         with function.loop(width, step=lanes) as j:
             starts = [source + (j.index + lane).intrinsic("smin", width - 1) * column_stride for lane in range(lanes)]
-            within = j.index & (self.panel_columns - 1)
-            top = target + (j.index - within) * per_column + within * self.itemsize
+            top = target + self._column_offset(j.index, depth)
             with function.loop(depth, step=lanes) as k:
                 square = _transpose([self._load(start, k.index * self.itemsize) for start in starts])
                 corner = top + k.index * row_bytes
                 for row, vector in enumerate(square):
                     function.store(vector, corner, row * row_bytes)
+        function.finish()
+
+    def _write_pack_gathered(self, module: Module) -> None:
+        """Write the routine that packs some panels of a `b` whose rows and columns have lists of offsets.
+
+        A vector's columns are usually one or two runs of neighbours, which two loads and a blend can fetch.
+        """
+        function = FunctionBuilder(module, "pack_gathered", 8)
+        target, source, _, _, depth, width, row_offsets, column_offsets = function.parameters
+        lanes, row_bytes = self.lanes, self.vectors_per_panel * self.vector_bytes
+
+        def pack_vectors(top: Value, load: Callable[[Value], Value]) -> None:
+            with function.loop(depth) as k:
+                vector = load(source + function.load(row_offsets, k.index * WORD_BYTES))
+                function.store(vector, top, k.index * row_bytes)
+
+        with function.loop(width, step=lanes) as j:
+            columns = [(width - 1 - j.index).intrinsic("smin", lane) for lane in range(lanes)]
+            offsets = [function.load(column_offsets, (j.index + column) * WORD_BYTES) for column in columns]
+            # Neighbours agree on where a load would have to start to put each into its own lane.
+            starts = [offset - column * self.itemsize for offset, column in zip(offsets, columns, strict=True)]
+            first, last, of_lanes = starts[0], starts[-1], function.vector(starts)
+            in_first = of_lanes.equals(first.splat(lanes))
+            is_scattered = (~in_first & of_lanes.differs(last.splat(lanes))).any() | (last < first)
+            top = target + self._column_offset(j.index, depth)
+            with function.only_if(~is_scattered):
+                pack_vectors(top, lambda row: in_first.select(self._load(row, first), self._load(row, last)))
+            with function.only_if(is_scattered):
+                pack_vectors(top, lambda row: function.vector([function.load(row, at, self.dtype) for at in offsets]))
         function.finish()
 
 

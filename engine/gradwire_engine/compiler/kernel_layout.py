@@ -11,7 +11,6 @@ import numpy as np
 
 from gradwire_engine.codegen.elementwise import elementwise_cost
 from gradwire_engine.codegen.loop_nest import (
-    JAMMED_ROWS,
     ElementOp,
     ElementStore,
     KernelSpec,
@@ -31,7 +30,6 @@ from gradwire_engine.runtime.kernels import basic
 
 _MIN_VECTORIZED_LENGTH = 4  # A shorter axis fills too little of a vector.
 _MIN_ELEMENTS_TO_TRANSPOSE, _MIN_ROWS_TO_TRANSPOSE = 1 << 13, 8
-_MIN_ELEMENTS_TO_JAM, _MAX_JAMMED_OPS = 1 << 11, 5
 _ROW_OVERHEAD_ELEMENTS = 24
 _COST_PER_OPERAND = 2
 _MIN_TERMS_PER_PARTIAL_RESULT = 16
@@ -115,16 +113,13 @@ def _cut(body: "_KernelBody", views: list[View], chunk_length: int, vectors: Vec
 
 
 def _is_worth_jamming(body: "_KernelBody", views: Sequence[View]) -> bool:
-    """A short reduction, such as a product with a vector, mostly waits for its own additions."""
-    shape = views[0].shape
-    if len(shape) < 2 or shape[-2] < JAMMED_ROWS or math.prod(shape) < _MIN_ELEMENTS_TO_JAM:
+    """A product with a vector mostly waits for its own additions. No size counts here, so none needs a new kernel."""
+    functions = [op.function for op in body.ops if op.function not in ("load", "number", "cast")]
+    if len(views[0].shape) < 2 or functions != ["multiply"] or len(body.stores) > 1 or body.row_indices:
         return False
-    if len(body.ops) > _MAX_JAMMED_OPS or body.row_indices or any(_stride_kind(view) == "strided" for view in views):
-        return False
-    if any(op.inputs and op.function != "load" and elementwise_cost(op.function) > 1 for op in body.ops):
-        return False
-    targets = [views[operand] for operand in body.stores]
-    return any(0 in x.strides[-2:] for x in targets) and not any(may_overlap(x.strides, shape) for x in targets)
+    (target,) = (views[operand] for operand in body.stores)
+    is_strided = any(_stride_kind(view) == "strided" for view in views)
+    return 0 in target.strides[-2:] and not (is_strided or may_overlap(target.strides, target.shape))
 
 
 class _KernelBody:

@@ -4,13 +4,17 @@
 """
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gradwire_engine.codegen.tiles import Tiles, get_tiles
 from gradwire_engine.compiler.chunks import USUAL_BLOCKS, count_chunks
 from gradwire_engine.compiler.lowering import Lowering, lower, new_result
 from gradwire_engine.compiler.statements import Access, Cut, DivisibleKernel, Instruction
 from gradwire_engine.compiler.views import Source, View
+from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Node, Tensor
+from gradwire_engine.primitives.layout import Reshape, Window
 from gradwire_engine.primitives.reduction import MatMul
 from gradwire_engine.runtime.kernels import matmul as kernels
 from gradwire_engine.runtime.kernels.matmul import BLOCK_DEPTH, MAX_BLOCK_ROWS, TILE_ROWS, BatchAxis
@@ -25,35 +29,78 @@ _MIN_BLOCKS_TO_PACK_FIRST = 3
 _MAX_UNROLLED_PRODUCTS = 128
 
 
+class _RightOperand(NamedTuple):
+    """The `b` of a product. If it is gathered, the last two strides of `matrices` are 0."""
+
+    matrices: View
+    elements: View
+    """The same leading axes, and then all that the product reads of one matrix."""
+    offsets: kernels.Offsets
+    pack_routine: str
+
+    @staticmethod
+    def strided(b: View) -> "_RightOperand":
+        return _RightOperand(b, b, kernels.Offsets(b, b), "pack_rows" if b.strides[-1] == 1 else "pack_columns")
+
+
 @lower.register
 def _lower_matmul(op: MatMul, lowering: Lowering, node: Node) -> Source:
     a, b, c = lowering.view(node.inputs[0]), lowering.view(node.inputs[1]), new_result(node)
     if lowering.is_small(c.elements * a.shape[-1], _MAX_UNROLLED_PRODUCTS):
         return _multiply_and_sum(lowering, a, b, c)
     packed = lowering.packed.get(b)
-    b = b if packed else _packable(lowering, node.inputs[1])
-    lowering.emit(_Product(a, b, c, packed, get_tiles(c.dtype, lowering.vectors)).kernel())
+    right = _RightOperand.strided(b) if packed else _packable(lowering, node.inputs[1])
+    lowering.emit(_Product(a, right, c, packed, get_tiles(c.dtype, lowering.vectors)).kernel())
     return c
 
 
 def pack_for_loop(lowering: Lowering, weight: Tensor) -> View:
     """Pack a product's second operand now, so that no iteration of the loop that follows has to."""
-    b = _packable(lowering, weight)
-    instruction = _pack(b, get_tiles(b.dtype, lowering.vectors))
+    right = _packable(lowering, weight)
+    instruction = _pack(right, get_tiles(weight.dtype, lowering.vectors))
     lowering.emit(instruction)
     return instruction.writes[0]
 
 
-def _packable(lowering: Lowering, b: Tensor) -> View:
-    return lowering.view(b) if 1 in lowering.view(b).strides[-2:] else lowering.contiguous(b)
+def _packable(lowering: Lowering, b: Tensor) -> _RightOperand:
+    if patches := _gather_patches(lowering, b):
+        return patches
+    return _RightOperand.strided(lowering.view(b) if 1 in lowering.view(b).strides[-2:] else lowering.contiguous(b))
 
 
-def _pack_routine(b: View, tiles: Tiles) -> int:
-    return tiles.routines["pack_rows" if b.strides[-1] == 1 else "pack_columns"]
+def _gather_patches(lowering: Lowering, b: Tensor) -> _RightOperand | None:
+    """If `b` is a window that had to be copied to be reshaped, as in a convolution, pack it straight from its source.
+
+    The copy, which is several times as large as that source, is then dead code.
+    """
+    if not (isinstance(b.node.op, Reshape) and isinstance((window := b.node.inputs[0].node).op, Window)):
+        return None
+    source, (*batch, k, n) = lowering.places.get(window.inputs[0]), concrete_shape(b.shape)
+    if not isinstance(source, View) or (view := source.window(window.op_as(Window)).squeeze()).reshape((*batch, k, n)):
+        return None
+    # The window's last axes must count the columns. Those before them count the rows, of which a part may be split.
+    counts = [math.prod(view.shape[axis:]) for axis in range(len(view.shape) + 1)]
+    inner = next(axis for axis, count in enumerate(counts) if k * n % count == 0)
+    if n not in counts[inner:] or not (patches := view.reshape((*batch, k * n // counts[inner], *view.shape[inner:]))):
+        return None
+    axes = [
+        kernels.Axis(size, stride * view.itemsize) for size, stride in zip(patches.shape, patches.strides, strict=True)
+    ]
+    first_column_axis = len(axes) - len(view.shape) + counts.index(n)
+    offsets = [_list_offsets(lowering, x) for x in (axes[len(batch) : first_column_axis], axes[first_column_axis:])]
+    matrices = patches.with_axes((*batch, k, n), (*patches.strides[: len(batch)], 0, 0))
+    return _RightOperand(matrices, patches, kernels.Offsets(*offsets), "pack_gathered")
 
 
-def _pack(b: View, tiles: Tiles) -> Instruction:
+def _list_offsets(lowering: Lowering, axes: Sequence[kernels.Axis]) -> View:
+    target = View.fresh((math.prod(axis.size for axis in axes),), "int64")
+    lowering.emit(Instruction(kernels.list_offsets, kernels.ListOffsetsArgs(target, len(axes), axes), [target]))
+    return target
+
+
+def _pack(right: _RightOperand, tiles: Tiles) -> Instruction:
     """Return an instruction that writes `b` as [..., panel, row, column]. A repeated matrix is packed once."""
+    b = right.matrices
     *sizes, k, n = b.shape
     batch = [size if stride else 1 for size, stride in zip(sizes, b.strides, strict=False)]
     panels, depth = math.ceil(n / tiles.panel_columns), _round_up(k, tiles.lanes)
@@ -66,9 +113,10 @@ def _pack(b: View, tiles: Tiles) -> Instruction:
         n=n,
         k_stride=b.strides[-2] * b.itemsize,
         column_stride=b.strides[-1] * b.itemsize,
+        offsets=right.offsets,
         panel_columns=tiles.panel_columns,
         panel_bytes=depth * tiles.panel_columns * b.itemsize,
-        routine=_pack_routine(b, tiles),
+        routine=tiles.routines[right.pack_routine],
         panels=math.prod(batch) * panels,
         chunks=chunks,
         batch_rank=len(batch),
@@ -78,17 +126,20 @@ def _pack(b: View, tiles: Tiles) -> Instruction:
 
 
 class _Product:
-    def __init__(self, a: View, b: View, c: View, packed: View | None, tiles: Tiles) -> None:
+    def __init__(self, a: View, right: _RightOperand, c: View, packed: View | None, tiles: Tiles) -> None:
         *batch, self._m, self._n = c.shape
         self._batch, self._k = batch, a.shape[-1]
-        self._a, self._b = a.broadcast((*batch, self._m, self._k)), b.broadcast((*batch, self._k, self._n))
+        self._a, self._b = a.broadcast((*batch, self._m, self._k)), right.matrices.broadcast((*batch, self._k, self._n))
+        of_one_matrix = right.elements.shape[len(right.matrices.shape) - 2 :]
+        self._right = right._replace(matrices=self._b, elements=right.elements.broadcast((*batch, *of_one_matrix)))
         self._c, self._packed, self._tiles = c, packed, tiles
         self._rows = c.elements // self._n
         self._work = self._rows * _round_up(self._n, tiles.lanes) * self._k * c.itemsize / 8
 
     def kernel(self) -> DivisibleKernel:
         rank, a, b = len(self._batch), self._a, self._b
-        loads = [Access(a, rank + 1), Access(self._packed, 0) if self._packed else Access(b, rank)]
+        loads = [Access(a, rank + 1), Access(self._packed, 0) if self._packed else Access(self._right.elements, rank)]
+        loads += [Access(view, 0) for view in self._right.offsets if view.buffer is not b.buffer]
         least_rows = _MIN_PIPELINED_TRANSPOSED_ROWS if a.strides[-2] == 1 else _MIN_PIPELINED_ROWS
         is_small = self._k * self._n * b.itemsize <= _MAX_PIPELINED_B_BYTES
         max_chunks = max(2, math.prod(self._batch), self._rows // least_rows) if is_small else 0
@@ -121,7 +172,7 @@ class _Product:
         is_unaligned = b.strides[-2] % tiles.lanes and self._n > tiles.panel_columns and self._k >= BLOCK_DEPTH
         has_many_blocks = chunk_rows < self._m and self._m >= _MIN_BLOCKS_TO_PACK_FIRST * block_rows
         if (pack_b or is_unaligned) and has_many_blocks and not packed:
-            before = [_pack(b, tiles)]
+            before = [_pack(self._right, tiles)]
             packed = before[0].writes[0]
         unrolled_tile = 0
         if (pack_b or packed) and (pack_a or a.strides[-1] == 1):
@@ -143,13 +194,14 @@ class _Product:
             a_k_stride=a.strides[-1] * itemsize,
             b_k_stride=b_strides[-2] * itemsize,
             b_column_stride=b_strides[-1] * itemsize,
+            b_offsets=kernels.Offsets(packed, packed) if packed else self._right.offsets,
             itemsize=itemsize,
             lanes=tiles.lanes,
             panel_columns=tiles.panel_columns,
             tiles=tiles.table_address,
             unrolled_tile=unrolled_tile,
             pack_a=tiles.routines["pack_strips"] if pack_a else 0,
-            pack_b=_pack_routine(b, tiles) if pack_b and not packed else 0,
+            pack_b=tiles.routines[self._right.pack_routine] if pack_b and not packed else 0,
             group_columns=max(1, kernels.PACKED_PANELS_BYTES // panel_bytes) * tiles.panel_columns,
             total_rows=self._rows,
             chunk_rows=chunk_rows,

@@ -38,6 +38,16 @@ class BatchAxis(NamedTuple):
     b_stride: int
 
 
+class Offsets(NamedTuple):
+    """For a `b` that two strides cannot describe, such as a convolution's patches, the offset of each row and column.
+
+    Such a `b` has strides of 0, and is always packed. The routines that pack any other `b` ignore these.
+    """
+
+    rows: ArrayRef
+    columns: ArrayRef
+
+
 class MatmulArgs(NamedTuple):
     """The shapes are [..., m, n] for `c`, [..., m, k] for `a` and [..., k, n] for `b`. Strides are in bytes."""
 
@@ -52,6 +62,7 @@ class MatmulArgs(NamedTuple):
     b_k_stride: int
     b_column_stride: int
     """If `b` is packed already, this is the distance between panels divided by their width."""
+    b_offsets: Offsets
     itemsize: int
     lanes: int
     panel_columns: int
@@ -88,7 +99,9 @@ def _next_group(args: MatmulArgs, b: int, k: int, left: int, columns: int) -> tu
 
 
 @native
-def _multiply_block(args: MatmulArgs, c: int, a: int, b: int, rows: int, columns: int, scratch: int) -> None:
+def _multiply_block(
+    args: MatmulArgs, c: int, a: int, b: int, b_offsets: tuple[int, int], rows: int, columns: int, scratch: int
+) -> None:
     itemsize, lanes, panel_columns = args.itemsize, args.lanes, args.panel_columns
     tiles, c_row = pointer(args.tiles, np.int64), args.n * itemsize
     for k in range(0, args.k, BLOCK_DEPTH):
@@ -105,7 +118,8 @@ def _multiply_block(args: MatmulArgs, c: int, a: int, b: int, rows: int, columns
             panels = b + k * args.b_k_stride + left * args.b_column_stride
             b_step, b_column = args.b_k_stride, args.b_column_stride
             if args.pack_b:
-                call(args.pack_b, (scratch, panels, b_step, b_column, depth, group))
+                row_offsets, column_offsets = b_offsets[0] + k * WORD_BYTES, b_offsets[1] + left * WORD_BYTES
+                call(args.pack_b, (scratch, panels, b_step, b_column, depth, group, row_offsets, column_offsets))
                 panels, b_step, b_column = scratch, panel_columns * itemsize, -(-depth // lanes) * lanes * itemsize
             last = (group - 1) // panel_columns * panel_columns
             last_tiles = (group - last - 1) // lanes * TILE_ROWS - 1  # Adding a height gives a tile's index.
@@ -137,6 +151,7 @@ def matmul(args: MatmulArgs, bases: Pointer, chunk: int, scratch: int) -> int:
     first_panel, end_panel = chunk_range(column_block, args.column_blocks, -(-n // panel_columns))
     left = first_panel * panel_columns
     columns = min(end_panel * panel_columns, n) - left
+    offsets = locate(args.b_offsets.rows, bases), locate(args.b_offsets.columns, bases) + left * WORD_BYTES
     row = row_chunk * args.chunk_rows
     end = min(row + args.chunk_rows, args.total_rows)
     while row < end:
@@ -151,7 +166,8 @@ def matmul(args: MatmulArgs, bases: Pointer, chunk: int, scratch: int) -> int:
             matrix, index = divmod(matrix, args.batch_axes[axis].size)
             a += index * args.batch_axes[axis].a_stride
             b += index * args.batch_axes[axis].b_stride
-        _multiply_block(args, locate(args.c, bases) + (row * n + left) * args.itemsize, a, b, rows, columns, scratch)
+        c = locate(args.c, bases) + (row * n + left) * args.itemsize
+        _multiply_block(args, c, a, b, offsets, rows, columns, scratch)
         row += rows
     return OK
 
@@ -165,6 +181,7 @@ class PackArgs(NamedTuple):
     n: int
     k_stride: int
     column_stride: int
+    offsets: Offsets
     panel_columns: int
     panel_bytes: int
     routine: Address
@@ -186,10 +203,33 @@ def pack(args: PackArgs, bases: Pointer, chunk: int, scratch: int) -> int:
         for axis in range(args.batch_rank - 1, -1, -1):
             matrix, index = divmod(matrix, args.batch_axes[axis].size)
             b += index * args.batch_axes[axis].b_stride
-        target, columns = (
-            locate(args.target, bases) + panel * args.panel_bytes,
-            min(count * args.panel_columns, args.n - left),
-        )
-        call(args.routine, (target, b, args.k_stride, args.column_stride, args.k, columns))
+        target = locate(args.target, bases) + panel * args.panel_bytes
+        width = min(count * args.panel_columns, args.n - left)
+        rows, columns = locate(args.offsets.rows, bases), locate(args.offsets.columns, bases) + left * WORD_BYTES
+        call(args.routine, (target, b, args.k_stride, args.column_stride, args.k, width, rows, columns))
         panel += count
+    return OK
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+
+
+class ListOffsetsArgs(NamedTuple):
+    target: ArrayRef
+    rank: int
+    axes: Sequence[Axis]
+
+
+@FixedKernel
+def list_offsets(args: ListOffsetsArgs, bases: Pointer, chunk: int, scratch: int) -> int:
+    """Write the offset of each element of a strided array, in row-major order."""
+    target, count = pointer(locate(args.target, bases), np.int64), 1
+    target[0] = 0
+    for axis in range(args.rank - 1, -1, -1):
+        for index in range(1, args.axes[axis].size):
+            for k in range(count):
+                target[index * count + k] = target[k] + index * args.axes[axis].stride
+        count *= args.axes[axis].size
     return OK

@@ -147,6 +147,13 @@ def test_equal_products_are_computed_once():
     assert len(get_program(model, ForwardQuery(("y",)), Feed()).kernels) == 2
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), (0, 1, 2)], ids=str)
+def test_a_sum_of_equal_terms(axis):
+    x = np.array([[0.1], [np.inf], [np.nan], [-3]])
+    result = value(f"sum(broadcast_to(x, shape=[5, 4, 7]), axis={axis})", x=x)
+    assert_close(result, np.broadcast_to(x, (5, 4, 7)).sum(axis))
+
+
 def test_a_long_chain_of_products_needs_no_recursion():
     model = build_model(
         "sum(h600.T)", {"h0": np.eye(2)}, nodes=formulas(**{f"h{k + 1}": f"h{k} @ h0" for k in range(600)})

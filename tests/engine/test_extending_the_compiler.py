@@ -72,22 +72,22 @@ def test_a_kernel_takes_only_its_own_arguments():
 
 
 def test_the_stages_of_a_small_graph():
-    stages = explain(build_model("sum(2 * x)", {"x": [1, 2, 3]}, vectors=VECTORS), ForwardQuery(("y",)), Feed())
+    stages = explain(build_model("sum(3 * x)", {"x": [1, 2, 3]}, vectors=VECTORS), ForwardQuery(("y",)), Feed())
     assert stages.primitives == dedent("""\
         v0: float64[3] = input resident:x
-        v1: float64[3] = multiply 2.0 v0
+        v1: float64[3] = multiply 3.0 v0
         v2: float64[1] = Reduce(combiner='add', axes=(0,)) v1
         v3: float64[] = Reshape(shape=()) v2
         return value:y = v3""")
     assert stages.groups == dedent("""\
         fused over [3]:
-          t0 = multiply(2.0, resident:x)
+          t0 = multiply(3.0, resident:x)
           value:y = reduce_add(t0)""")
     assert stages.bytecode == (
         "   0  fused chunk_length=64 shape=[3] operands=[\n"
         "        start=resident:x+0 chunk_stride=512 strides=[8]\n"
         "        start=value:y+0 chunk_stride=0 strides=[0]\n"
-        "      ] numbers=[0x4000000000000000]"
+        "      ] numbers=[0x4008000000000000]"
     )
 
 

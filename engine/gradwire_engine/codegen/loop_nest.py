@@ -126,10 +126,18 @@ class _LoopNestWriter:
         picks_single_elements = bool(tables) and all(table.stride_kind == "broadcast" for table in tables)
         self.is_vectorized = spec.rank > 0 and not picks_single_elements
         self.lanes = spec.vectors.width // min(float_sizes, default=4) if self.is_vectorized else 1
+        if spec.rank == 1 and self._only_sums_floats():
+            self.lanes *= 2  # With one vector of totals, each addition would wait for the one before it.
         self.strides: list[list[Value]] = []
         self.numbers: dict[int, Value] = {}
         self.load_mask: Value | None = None
         self._words_read = 0
+
+    def _only_sums_floats(self) -> bool:
+        """Whether the kernel is a sum of floats or of their products, such as a gradient's norm."""
+        spec = self.spec
+        is_plain = all(op.function in ("load", "zero", "cast", "multiply") and op.dtype in FLOATS for op in spec.ops)
+        return is_plain and self.is_vectorized and all(self._is_broadcast(store.operand) for store in spec.stores)
 
     def write(self) -> None:
         addresses = self._read_arguments()
@@ -200,14 +208,14 @@ class _LoopNestWriter:
 
     def _pick_row(self, row: _Row, operand: int, indices: Value) -> None:
         """Move an operand's address from its table to its row. If it is read, prefetch a row that is to come."""
-        table, (*_, column_stride, row_stride) = row.addresses[operand], self.strides[operand]
+        table, (*strides, row_stride) = row.addresses[operand], self.strides[operand]
         row.picked[operand] = self.function.load(indices, 0)
         row.addresses[operand] = table + row.picked[operand].intrinsic("smax", 0) * row_stride
         if all(store.operand != operand for store in self.spec.stores):
             upcoming = table + self.function.load(indices, ITEMSIZE["int64"] * _PREFETCH_ROWS_AHEAD) * row_stride
             self.function.prefetch(upcoming, 0)
             for line in range(1, _PREFETCH_LINES_PER_ROW if self.is_vectorized else 1):
-                last = (self.extents[-1] - 1) * column_stride
+                last = (self.extents[-1] - 1) * strides[-1]
                 self.function.prefetch(upcoming, last.intrinsic("smin", line * ALIGNMENT))
 
     def _if_row_is_used(self, row: _Row, operand: int) -> AbstractContextManager[None]:

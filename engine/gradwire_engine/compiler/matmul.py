@@ -35,12 +35,17 @@ class _RightOperand(NamedTuple):
     matrices: View
     elements: View
     """The same leading axes, and then all that the product reads of one matrix."""
-    offsets: kernels.Offsets
     pack_routine: str
+    offsets: Sequence[View] = ()
+    """If it is gathered, the offsets of its rows, and those of its columns."""
+
+    @property
+    def offset_arguments(self) -> kernels.Offsets:
+        return kernels.Offsets(*self.offsets or [self.matrices] * 2)
 
     @staticmethod
     def strided(b: View) -> "_RightOperand":
-        return _RightOperand(b, b, kernels.Offsets(b, b), "pack_rows" if b.strides[-1] == 1 else "pack_columns")
+        return _RightOperand(b, b, "pack_rows" if b.strides[-1] == 1 else "pack_columns")
 
 
 @lower.register
@@ -89,7 +94,7 @@ def _gather_patches(lowering: Lowering, b: Tensor) -> _RightOperand | None:
     first_column_axis = len(axes) - len(view.shape) + counts.index(n)
     offsets = [_list_offsets(lowering, x) for x in (axes[len(batch) : first_column_axis], axes[first_column_axis:])]
     matrices = patches.with_axes((*batch, k, n), (*patches.strides[: len(batch)], 0, 0))
-    return _RightOperand(matrices, patches, kernels.Offsets(*offsets), "pack_gathered")
+    return _RightOperand(matrices, patches, "pack_gathered", offsets)
 
 
 def _list_offsets(lowering: Lowering, axes: Sequence[kernels.Axis]) -> View:
@@ -113,7 +118,7 @@ def _pack(right: _RightOperand, tiles: Tiles) -> Instruction:
         n=n,
         k_stride=b.strides[-2] * b.itemsize,
         column_stride=b.strides[-1] * b.itemsize,
-        offsets=right.offsets,
+        offsets=right.offset_arguments,
         panel_columns=tiles.panel_columns,
         panel_bytes=depth * tiles.panel_columns * b.itemsize,
         routine=tiles.routines[right.pack_routine],
@@ -139,7 +144,7 @@ class _Product:
     def kernel(self) -> DivisibleKernel:
         rank, a, b = len(self._batch), self._a, self._b
         loads = [Access(a, rank + 1), Access(self._packed, 0) if self._packed else Access(self._right.elements, rank)]
-        loads += [Access(view, 0) for view in self._right.offsets if view.buffer is not b.buffer]
+        loads += [Access(view, 0) for view in self._right.offsets]
         least_rows = _MIN_PIPELINED_TRANSPOSED_ROWS if a.strides[-2] == 1 else _MIN_PIPELINED_ROWS
         is_small = self._k * self._n * b.itemsize <= _MAX_PIPELINED_B_BYTES
         max_chunks = max(2, math.prod(self._batch), self._rows // least_rows) if is_small else 0
@@ -194,7 +199,7 @@ class _Product:
             a_k_stride=a.strides[-1] * itemsize,
             b_k_stride=b_strides[-2] * itemsize,
             b_column_stride=b_strides[-1] * itemsize,
-            b_offsets=kernels.Offsets(packed, packed) if packed else self._right.offsets,
+            b_offsets=kernels.Offsets(packed, packed) if packed else self._right.offset_arguments,
             itemsize=itemsize,
             lanes=tiles.lanes,
             panel_columns=tiles.panel_columns,

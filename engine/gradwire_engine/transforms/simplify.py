@@ -167,6 +167,8 @@ class _Simplifier:
             for number, factor, other in zip(numbers, inputs, reversed(inputs), strict=True):
                 if number == 1:
                     return other
+                if number in (-1, 2) and y.dtype in FLOATS:  # Derivatives are full of these, and multipliers are few.
+                    return self.build(e.negative, other) if number == -1 else self.build(e.add, other, other)
                 if op is e.chain and number is not None and math.isfinite(number):
                     return factor if number == 0 else self.build(e.multiply, other, factor)
         return None

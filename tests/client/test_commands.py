@@ -1,6 +1,8 @@
 """The `gradwire` command, run as a subprocess."""
 
 import json
+import os
+import signal
 import subprocess
 from xml.etree import ElementTree
 
@@ -71,6 +73,16 @@ def test_user_errors_end_with_one_line_and_a_status(gradwire):
     problem = gradwire("fit", "data.csv", "arm ~ a * x", "--start", "a=1", "--json", status=2)["error"]
     assert problem == {"code": "bad_table", "detail": "row 3, column 'Arm': 'A' is not a number"}
     assert "no answer" in gradwire("sessions", "--url", "http://127.0.0.1:1", status=3)
+
+
+def test_an_interrupted_fit_does_not_look_like_one_that_did_not_converge(tmp_path):
+    os.mkfifo(pipe := tmp_path / "data.csv")
+    command = [COMMAND, "fit", pipe, "y ~ a * x"]
+    # A process that a script has started in the background would otherwise pass on that it ignores the signal.
+    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, **options) as fit, pipe.open("w"):  # Opening waits until the command reads.
+        fit.send_signal(signal.SIGINT)
+        assert (fit.stderr.read(), fit.wait()) == (b"gradwire: interrupted\n", 130)
 
 
 def test_a_graph_file_runs_on_a_data_file(gradwire, tmp_path):

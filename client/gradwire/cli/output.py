@@ -19,6 +19,7 @@ class ExitStatus(IntEnum):
     NOT_CONVERGED = 1
     BAD_INPUT = 2
     SERVER_UNAVAILABLE = 3
+    INTERRUPTED = 130
 
 
 def print_result(result: object, text: str, as_json: bool) -> None:
@@ -47,6 +48,8 @@ def report_errors(command: Callable[..., None]) -> Callable[..., None]:
             if error.filename is None:
                 raise
             _fail(ExitStatus.BAD_INPUT, "file", f"{error.filename}: {error.strerror}", as_json)
+        except KeyboardInterrupt:  # Click would exit with 1, which a script would take for a result.
+            _fail(ExitStatus.INTERRUPTED, "interrupted", "interrupted", as_json)
 
     return wrapper
 

@@ -149,9 +149,10 @@ def test_equal_products_are_computed_once():
 
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), (0, 1, 2)], ids=str)
 def test_a_sum_of_equal_terms(axis):
-    x = np.array([[0.1], [np.inf], [np.nan], [-3]])
+    x = np.array([[0.1], [np.inf], [np.nan], [-0.0]])
     result = value(f"sum(broadcast_to(x, shape=[5, 4, 7]), axis={axis})", x=x)
     assert_close(result, np.broadcast_to(x, (5, 4, 7)).sum(axis))
+    assert not np.signbit(result[result == 0]).any()
 
 
 def test_a_long_chain_of_products_needs_no_recursion():

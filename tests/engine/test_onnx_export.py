@@ -31,6 +31,7 @@ def with_gradient(nodes, dtype="float64"):
             ROWS,
         ),
         ([X, *formulas(y="concat(diff(x, axis=0), x[::2], pad(x, widths=[[1, 2], [0, 0]], mode='edge'))")], ROWS[1:]),
+        ([X, *formulas(y="x / (sum(ones_like(x)) + 0.1)")], ROWS),
         ([X, *formulas(y="cond(sum(x) > 0, exp(x), atan(x))")], ROWS),
         (
             [

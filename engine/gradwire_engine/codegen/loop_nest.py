@@ -32,7 +32,7 @@ class OperandSpec(NamedTuple):
     row_indices: int | None = None
     """For a table whose rows are picked by index, the operand that holds the indices. That operand is "broadcast"."""
     is_shared: bool = False
-    """Whether rows that are jammed all use the same elements."""
+    """In a jammed kernel, whether the rows that are taken together all use the same elements."""
 
 
 class ElementOp(NamedTuple):
@@ -73,6 +73,8 @@ class KernelSpec:
 
     Their sums then overlap in time, and they share the loop's overhead. No sum changes its order.
     """
+    is_widened: bool = False
+    """Whether its vectors are two registers wide, so that a sum has two chains of additions that overlap in time."""
 
 
 class OperandArgs(NamedTuple):
@@ -125,19 +127,13 @@ class _LoopNestWriter:
         tables = [operand for operand in spec.operands if operand.row_indices is not None]
         picks_single_elements = bool(tables) and all(table.stride_kind == "broadcast" for table in tables)
         self.is_vectorized = spec.rank > 0 and not picks_single_elements
-        self.lanes = spec.vectors.width // min(float_sizes, default=4) if self.is_vectorized else 1
-        if spec.rank == 1 and self._only_sums_floats():
-            self.lanes *= 2  # With one vector of totals, each addition would wait for the one before it.
+        width = spec.vectors.width * (2 if spec.is_widened else 1)
+        self.lanes = width // min(float_sizes, default=4) if self.is_vectorized else 1
+        self.extents: list[Value] = []
         self.strides: list[list[Value]] = []
         self.numbers: dict[int, Value] = {}
         self.load_mask: Value | None = None
         self._words_read = 0
-
-    def _only_sums_floats(self) -> bool:
-        """Whether the kernel is a sum of floats or of their products, such as a gradient's norm."""
-        spec = self.spec
-        is_plain = all(op.function in ("load", "zero", "cast", "multiply") and op.dtype in FLOATS for op in spec.ops)
-        return is_plain and self.is_vectorized and all(self._is_broadcast(store.operand) for store in spec.stores)
 
     def write(self) -> None:
         addresses = self._read_arguments()
@@ -197,9 +193,9 @@ class _LoopNestWriter:
     def _start_row(self, addresses: Sequence[Value]) -> _Row:
         """Find the picked rows, and load the operands that are the same all along the row, once, into every lane."""
         row = _Row(list(addresses), dict(self.numbers))
-        for operand, (_, _, row_indices, _) in enumerate(self.spec.operands):
-            if row_indices is not None:
-                self._pick_row(row, operand, addresses[row_indices])
+        for operand, spec in enumerate(self.spec.operands):
+            if spec.row_indices is not None:
+                self._pick_row(row, operand, addresses[spec.row_indices])
         for index, op in enumerate(self.spec.ops):
             if op.function == "load" and self._is_broadcast(op.inputs[0]):
                 element = self.function.load(row.addresses[op.inputs[0]], 0, memory_dtype(op.dtype))

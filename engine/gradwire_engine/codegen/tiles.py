@@ -1,6 +1,8 @@
 """Generates the register tiles of the matrix product, and the routines that pack its operands for them.
 
-`runtime/kernels/matmul.py` has the loops that call them, and explains strips and panels.
+`runtime/kernels/matmul.py` has the loops that call them, and explains strips and panels. The three routines that pack
+`b` take the same arguments, of which each ignores two or three: the target, the source, the strides along the inner
+axis and between columns, the depth, the width, and the addresses of the rows' offsets and of the columns'.
 """
 
 import functools

@@ -5,7 +5,7 @@ chunks' partial results afterwards.
 """
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from gradwire_engine.compiler.chunks import count_chunks
 from gradwire_engine.compiler.lowering import fill_instruction
 from gradwire_engine.compiler.statements import Access, ArrayAssignment, Cut, DivisibleKernel, Instruction
 from gradwire_engine.compiler.views import Buffer, Source, View, may_overlap
+from gradwire_engine.core.dtypes import FLOATS
 from gradwire_engine.primitives.base import Literal
 from gradwire_engine.runtime.kernels import basic
 
@@ -102,24 +103,30 @@ def _cut(body: "_KernelBody", views: list[View], chunk_length: int, vectors: Vec
                 before.append(fill_instruction(totals, _to_word(identity.tobytes())))
         stores.append(ElementStore(op, operand, combiner, accumulates=assignment.accumulates or is_revisited))
 
-    is_jammed = _is_worth_jamming(body, views)
+    # Sizes play no part in these two choices, so that one kernel still serves every batch size.
+    is_jammed = len(shape) > 1 and body.is_short_reduction(1) and _can_jam(views, body.stores)
+    is_widened = len(shape) == 1 and body.is_short_reduction(2) and _can_widen(views, body.stores)
     operands = [
         OperandSpec(view.dtype, _stride_kind(view), body.row_indices.get(k), is_jammed and not view.strides[-2])
         for k, view in enumerate(views)
     ]
-    spec = KernelSpec(len(shape), tuple(operands), tuple(body.ops), tuple(stores), vectors, is_jammed)
+    spec = KernelSpec(len(shape), tuple(operands), tuple(body.ops), tuple(stores), vectors, is_jammed, is_widened)
     arguments = LoopNestArgs(chunk_length, shape, list(map(_operand_arguments, views, chunk_strides)), body.numbers)
     return Cut(before, Instruction(spec, arguments, [views[operand] for operand in body.stores], chunks), after)
 
 
-def _is_worth_jamming(body: "_KernelBody", views: Sequence[View]) -> bool:
-    """A product with a vector mostly waits for its own additions. No size counts here, so none needs a new kernel."""
-    functions = [op.function for op in body.ops if op.function not in ("load", "number", "cast")]
-    if len(views[0].shape) < 2 or functions != ["multiply"] or len(body.stores) > 1 or body.row_indices:
-        return False
-    (target,) = (views[operand] for operand in body.stores)
-    is_strided = any(_stride_kind(view) == "strided" for view in views)
-    return 0 in target.strides[-2:] and not (is_strided or may_overlap(target.strides, target.shape))
+def _can_jam(views: Sequence[View], targets: Collection[int]) -> bool:
+    """Jammed rows all load before any of them stores, so their targets must be either the same or disjoint."""
+    has_overlap = any(may_overlap(views[k].strides, views[k].shape) for k in targets)
+    return not has_overlap and all(_stride_kind(view) != "strided" and not view.picked_rows for view in views)
+
+
+def _can_widen(views: Sequence[View], targets: Collection[int]) -> bool:
+    """A load of two registers of floats stays within the slack of `core/memory.py`, even if float64 meets float32.
+
+    With the widest vector unit that is so only because its loads of floats are masked.
+    """
+    return all(view.dtype in FLOATS for view in views) and not any(views[k].strides[0] for k in targets)
 
 
 class _KernelBody:
@@ -150,6 +157,12 @@ class _KernelBody:
                 if view.picked_rows.indices not in self.operands:
                     self.operands.append(view.picked_rows.indices)
                 self.row_indices[operand] = self.operands.index(view.picked_rows.indices)
+
+    def is_short_reduction(self, max_products: int) -> bool:
+        """Whether it only reduces products, as one with a vector does. It then mostly waits for its own additions."""
+        functions = [op.function for op in self.ops if op.function not in ("load", "number", "zero", "cast")]
+        only_reduces = all(assignment.combiner for _, assignment in self.stores.values())
+        return only_reduces and set(functions) == {"multiply"} and len(functions) <= max_products
 
     def _append(self, op: ElementOp) -> int:
         self.ops.append(op)

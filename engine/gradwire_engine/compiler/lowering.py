@@ -29,7 +29,7 @@ from gradwire_engine.core.dtypes import FLOATS, DType
 from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Node, Tensor, toposort
 from gradwire_engine.primitives.base import Literal, literal
-from gradwire_engine.primitives.elementwise import Cast, Elementwise, floor_divide
+from gradwire_engine.primitives.elementwise import Cast, Elementwise, floor_divide, multiply
 from gradwire_engine.primitives.function import Function
 from gradwire_engine.primitives.indexing import PickRows
 from gradwire_engine.primitives.layout import Assemble, Broadcast, Permute, Reshape, Window
@@ -205,6 +205,10 @@ def new_result(node: Node, index: int = 0) -> View:
     return View.fresh(concrete_shape(node.outputs[index].shape), node.outputs[index].dtype)
 
 
+def _number(value: float, dtype: DType) -> Literal:
+    return literal(value, dtype).node.op_as(Literal)
+
+
 @functools.singledispatch
 def lower(op: object, lowering: Lowering, node: Node) -> Source | list[Source]:
     """Emit the statements that compute a node, and return the place of its result, or a list for several results."""
@@ -223,7 +227,13 @@ def _lower_elementwise(op: Elementwise, lowering: Lowering, node: Node) -> Sourc
     if op is floor_divide and target.dtype in ("int32", "int64") and isinstance(divisor := sources[1], Literal):
         bits = int(divisor.value).bit_length() - 1
         if bits >= 0 and divisor.value == 1 << bits:  # No processor divides vectors of integers.
-            return lowering.assign("shift_right", target, sources[0], literal(bits, target.dtype).node.op_as(Literal))
+            return lowering.assign("shift_right", target, sources[0], _number(bits, target.dtype))
+    # Derivatives are full of the factors -1 and 2, and a processor has fewer units that multiply than that add.
+    for factor, other in (sources, sources[::-1]) if op is multiply and target.dtype in FLOATS else ():
+        if isinstance(factor, Literal) and factor.value == -1:
+            return lowering.assign("negative", target, other)
+        if isinstance(factor, Literal) and factor.value == 2:
+            return lowering.assign("add", target, other, other)
     return lowering.assign(op.name, target, *sources)
 
 
@@ -258,11 +268,17 @@ def _lower_pick_rows(op: PickRows, lowering: Lowering, node: Node) -> Source:
 @lower.register
 def _lower_reduce(op: Reduce, lowering: Lowering, node: Node) -> Source:
     (x,), (y,) = node.inputs, node.outputs
+    terms, is_float_sum = lowering.places[x], op.combiner == "add" and y.dtype in FLOATS
+    if is_float_sum and isinstance(terms, View) and not any(terms.strides[axis] for axis in op.axes):
+        # The terms are all equal, as a likelihood's normalising constants often are. Adding 0 turns -0 into 0.
+        first = terms._replace(shape=concrete_shape(y.shape))
+        total = lowering.assign("multiply", new_result(node), first, _number(terms.elements // first.elements, y.dtype))
+        return lowering.assign("add", new_result(node), total, _number(0, y.dtype))
     accumulator: DType = x.dtype if x.dtype in FLOATS else "int64"
-    if accumulator == "float32" and op.combiner == "add":
+    if is_float_sum:
         accumulator = "float64"  # In float32, a sum of a million terms would drift by 1%.
     target = View.fresh(concrete_shape(y.shape), accumulator)
-    lowering.assign("cast", target.broadcast(concrete_shape(x.shape)), lowering.places[x], combiner=op.combiner)
+    lowering.assign("cast", target.broadcast(concrete_shape(x.shape)), terms, combiner=op.combiner)
     return target if accumulator == y.dtype else lowering.copy(target, target.shape, y.dtype)
 
 

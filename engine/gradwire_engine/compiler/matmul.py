@@ -11,13 +11,14 @@ from gradwire_engine.codegen.tiles import Tiles, get_tiles
 from gradwire_engine.compiler.chunks import USUAL_BLOCKS, count_chunks
 from gradwire_engine.compiler.lowering import Lowering, lower, new_result
 from gradwire_engine.compiler.statements import Access, Cut, DivisibleKernel, Instruction
-from gradwire_engine.compiler.views import Source, View
+from gradwire_engine.compiler.views import Buffer, Source, View
 from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Node, Tensor
 from gradwire_engine.primitives.layout import Reshape, Window
 from gradwire_engine.primitives.reduction import MatMul
 from gradwire_engine.runtime.kernels import matmul as kernels
 from gradwire_engine.runtime.kernels.matmul import BLOCK_DEPTH, MAX_BLOCK_ROWS, TILE_ROWS, BatchAxis
+from gradwire_engine.runtime.runner import ARENA_BASE
 
 _L1_CACHE_BYTES = 32 << 10
 _MIN_PACKED_STEP_BYTES = 256
@@ -30,22 +31,25 @@ _MAX_UNROLLED_PRODUCTS = 128
 
 
 class _RightOperand(NamedTuple):
-    """The `b` of a product. If it is gathered, the last two strides of `matrices` are 0."""
+    """The `b` of a product. It is gathered if it has `offsets`, and the last two strides of `matrices` are then 0."""
 
     matrices: View
     elements: View
     """The same leading axes, and then all that the product reads of one matrix."""
-    pack_routine: str
     offsets: Sequence[View] = ()
-    """If it is gathered, the offsets of its rows, and those of its columns."""
+    """The offsets of its rows, and those of its columns."""
 
     @property
-    def offset_arguments(self) -> kernels.Offsets:
-        return kernels.Offsets(*self.offsets or [self.matrices] * 2)
+    def has_contiguous_rows(self) -> bool:
+        return not self.offsets and self.matrices.strides[-1] == 1
 
-    @staticmethod
-    def strided(b: View) -> "_RightOperand":
-        return _RightOperand(b, b, "pack_rows" if b.strides[-1] == 1 else "pack_columns")
+    def pack_routine(self, tiles: Tiles) -> int:
+        name = "pack_gathered" if self.offsets else "pack_rows" if self.has_contiguous_rows else "pack_columns"
+        return tiles.routines[name]
+
+
+_NO_OFFSETS = [View(Buffer(0, ARENA_BASE), "int64", (), ())] * 2
+"""These stand in for the arguments that only a gathered `b` has."""
 
 
 @lower.register
@@ -54,7 +58,7 @@ def _lower_matmul(op: MatMul, lowering: Lowering, node: Node) -> Source:
     if lowering.is_small(c.elements * a.shape[-1], _MAX_UNROLLED_PRODUCTS):
         return _multiply_and_sum(lowering, a, b, c)
     packed = lowering.packed.get(b)
-    right = _RightOperand.strided(b) if packed else _packable(lowering, node.inputs[1])
+    right = _RightOperand(b, b) if packed else _packable(lowering, node.inputs[1])
     lowering.emit(_Product(a, right, c, packed, get_tiles(c.dtype, lowering.vectors)).kernel())
     return c
 
@@ -68,33 +72,43 @@ def pack_for_loop(lowering: Lowering, weight: Tensor) -> View:
 
 
 def _packable(lowering: Lowering, b: Tensor) -> _RightOperand:
-    if patches := _gather_patches(lowering, b):
-        return patches
-    return _RightOperand.strided(lowering.view(b) if 1 in lowering.view(b).strides[-2:] else lowering.contiguous(b))
+    """A window that cannot be reshaped in place, such as a convolution's patches, is packed straight from its source.
 
-
-def _gather_patches(lowering: Lowering, b: Tensor) -> _RightOperand | None:
-    """If `b` is a window that had to be copied to be reshaped, as in a convolution, pack it straight from its source.
-
-    The copy, which is several times as large as that source, is then dead code.
+    Its copy, which is several times as large as that source, is then dead code.
     """
-    if not (isinstance(b.node.op, Reshape) and isinstance((window := b.node.inputs[0].node).op, Window)):
+    shape, window = concrete_shape(b.shape), _reshaped_window(lowering, b)
+    if window is not None and window.reshape(shape) is None and (split := _split_axes(window, shape)):
+        patches, first_column_axis = split
+        axes = list(map(kernels.Axis, patches.shape, [stride * patches.itemsize for stride in patches.strides]))
+        rank = len(shape) - 2
+        offsets = [_list_offsets(lowering, x) for x in (axes[rank:first_column_axis], axes[first_column_axis:])]
+        return _RightOperand(patches.with_axes(shape, (*patches.strides[:rank], 0, 0)), patches, offsets)
+    view = lowering.view(b) if 1 in lowering.view(b).strides[-2:] else lowering.contiguous(b)
+    return _RightOperand(view, view)
+
+
+def _reshaped_window(lowering: Lowering, x: Tensor) -> View | None:
+    """If the tensor is a reshaped window, return that window as a view of its source."""
+    if not isinstance(x.node.op, Reshape):
         return None
-    source, (*batch, k, n) = lowering.places.get(window.inputs[0]), concrete_shape(b.shape)
-    if not isinstance(source, View) or (view := source.window(window.op_as(Window)).squeeze()).reshape((*batch, k, n)):
+    window = x.node.inputs[0].node
+    source = lowering.places.get(window.inputs[0]) if isinstance(window.op, Window) else None
+    return source.window(window.op_as(Window)).squeeze() if isinstance(source, View) else None
+
+
+def _split_axes(view: View, shape: tuple[int, ...]) -> tuple[View, int] | None:
+    """Return the view with the batch axes of `shape`, then axes that count its rows, and then those for its columns.
+
+    Also return the first of the columns' axes. For example, a convolution in two groups has patches [6, 3, 3, 8, 8] and
+    the shape [2, 27, 64]. The result is [2, 3, 3, 3, 8, 8] and 4. If there is no such view, it is None.
+    """
+    *batch, rows, columns = shape
+    tails = [math.prod(view.shape[axis:]) for axis in range(len(view.shape) + 1)]
+    kept = next(axis for axis, tail in enumerate(tails) if rows * columns % tail == 0)
+    if columns not in tails[kept:]:
         return None
-    # The window's last axes must count the columns. Those before them count the rows, of which a part may be split.
-    counts = [math.prod(view.shape[axis:]) for axis in range(len(view.shape) + 1)]
-    inner = next(axis for axis, count in enumerate(counts) if k * n % count == 0)
-    if n not in counts[inner:] or not (patches := view.reshape((*batch, k * n // counts[inner], *view.shape[inner:]))):
-        return None
-    axes = [
-        kernels.Axis(size, stride * view.itemsize) for size, stride in zip(patches.shape, patches.strides, strict=True)
-    ]
-    first_column_axis = len(axes) - len(view.shape) + counts.index(n)
-    offsets = [_list_offsets(lowering, x) for x in (axes[len(batch) : first_column_axis], axes[first_column_axis:])]
-    matrices = patches.with_axes((*batch, k, n), (*patches.strides[: len(batch)], 0, 0))
-    return _RightOperand(matrices, patches, "pack_gathered", offsets)
+    split = view.reshape((*batch, rows * columns // tails[kept], *view.shape[kept:]))
+    return split and (split, len(split.shape) - len(view.shape) + tails.index(columns))
 
 
 def _list_offsets(lowering: Lowering, axes: Sequence[kernels.Axis]) -> View:
@@ -118,10 +132,10 @@ def _pack(right: _RightOperand, tiles: Tiles) -> Instruction:
         n=n,
         k_stride=b.strides[-2] * b.itemsize,
         column_stride=b.strides[-1] * b.itemsize,
-        offsets=right.offset_arguments,
+        offsets=kernels.Offsets(*right.offsets or _NO_OFFSETS),
         panel_columns=tiles.panel_columns,
         panel_bytes=depth * tiles.panel_columns * b.itemsize,
-        routine=tiles.routines[right.pack_routine],
+        routine=right.pack_routine(tiles),
         panels=math.prod(batch) * panels,
         chunks=chunks,
         batch_rank=len(batch),
@@ -134,19 +148,22 @@ class _Product:
     def __init__(self, a: View, right: _RightOperand, c: View, packed: View | None, tiles: Tiles) -> None:
         *batch, self._m, self._n = c.shape
         self._batch, self._k = batch, a.shape[-1]
-        self._a, self._b = a.broadcast((*batch, self._m, self._k)), right.matrices.broadcast((*batch, self._k, self._n))
+        self._a, matrices = (
+            a.broadcast((*batch, self._m, self._k)),
+            right.matrices.broadcast((*batch, self._k, self._n)),
+        )
         of_one_matrix = right.elements.shape[len(right.matrices.shape) - 2 :]
-        self._right = right._replace(matrices=self._b, elements=right.elements.broadcast((*batch, *of_one_matrix)))
+        self._right = _RightOperand(matrices, right.elements.broadcast((*batch, *of_one_matrix)), right.offsets)
         self._c, self._packed, self._tiles = c, packed, tiles
         self._rows = c.elements // self._n
         self._work = self._rows * _round_up(self._n, tiles.lanes) * self._k * c.itemsize / 8
 
     def kernel(self) -> DivisibleKernel:
-        rank, a, b = len(self._batch), self._a, self._b
+        rank, a = len(self._batch), self._a
         loads = [Access(a, rank + 1), Access(self._packed, 0) if self._packed else Access(self._right.elements, rank)]
         loads += [Access(view, 0) for view in self._right.offsets]
         least_rows = _MIN_PIPELINED_TRANSPOSED_ROWS if a.strides[-2] == 1 else _MIN_PIPELINED_ROWS
-        is_small = self._k * self._n * b.itemsize <= _MAX_PIPELINED_B_BYTES
+        is_small = self._k * self._n * a.itemsize <= _MAX_PIPELINED_B_BYTES
         max_chunks = max(2, math.prod(self._batch), self._rows // least_rows) if is_small else 0
         stores = [Access(self._c, rank + 1)]
         return DivisibleKernel("matmul", loads, stores, self._rows, self._work, max_chunks, self._cut)
@@ -166,13 +183,13 @@ class _Product:
 
     def _cut(self, chunk_rows: int | None) -> Cut:
         chunk_rows, column_blocks = (chunk_rows, 1) if chunk_rows else self._choose_blocks()
-        a, b, tiles, itemsize = self._a, self._b, self._tiles, self._c.itemsize
+        a, b, tiles, itemsize = self._a, self._right.matrices, self._tiles, self._c.itemsize
         block_rows = min(chunk_rows, self._m, MAX_BLOCK_ROWS)
         # Packing pays for an operand that is spread too widely for the cache, and that a block reads several times.
-        # A tile loads rows of `b` as vectors, so packing a transposed one is not optional.
+        # A tile loads rows of `b` as vectors, so packing a transposed or a gathered one is not optional.
         is_wide = self._n > column_blocks * tiles.panel_columns
         pack_a = a.strides[-2] == 1 and _exceeds_cache(a, k_axis=-1) and is_wide
-        pack_b = b.strides[-1] != 1 or (_exceeds_cache(b, k_axis=-2) and block_rows > TILE_ROWS)
+        pack_b = not self._right.has_contiguous_rows or (_exceeds_cache(b, k_axis=-2) and block_rows > TILE_ROWS)
         before, packed = [], self._packed
         is_unaligned = b.strides[-2] % tiles.lanes and self._n > tiles.panel_columns and self._k >= BLOCK_DEPTH
         has_many_blocks = chunk_rows < self._m and self._m >= _MIN_BLOCKS_TO_PACK_FIRST * block_rows
@@ -199,14 +216,14 @@ class _Product:
             a_k_stride=a.strides[-1] * itemsize,
             b_k_stride=b_strides[-2] * itemsize,
             b_column_stride=b_strides[-1] * itemsize,
-            b_offsets=kernels.Offsets(packed, packed) if packed else self._right.offset_arguments,
+            b_offsets=kernels.Offsets(*self._right.offsets or _NO_OFFSETS),
             itemsize=itemsize,
             lanes=tiles.lanes,
             panel_columns=tiles.panel_columns,
             tiles=tiles.table_address,
             unrolled_tile=unrolled_tile,
             pack_a=tiles.routines["pack_strips"] if pack_a else 0,
-            pack_b=tiles.routines[self._right.pack_routine] if pack_b and not packed else 0,
+            pack_b=self._right.pack_routine(tiles) if pack_b and not packed else 0,
             group_columns=max(1, kernels.PACKED_PANELS_BYTES // panel_bytes) * tiles.panel_columns,
             total_rows=self._rows,
             chunk_rows=chunk_rows,

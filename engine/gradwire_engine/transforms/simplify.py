@@ -135,7 +135,7 @@ class _Simplifier:
             case Reshape() | Permute() | Broadcast() | Window():
                 return self._rewrite_layout(op, inputs[0], y)
             case Reduce():
-                return self._rewrite_reduce(op, inputs[0], y)
+                return self._rewrite_reduce(inputs[0], y)
             case MatMul():
                 return self._rewrite_matmul(inputs[0], inputs[1], y)
             case Assemble(windows=[window]) if window.shape == y.shape and _keeps_positions(window):
@@ -167,8 +167,6 @@ class _Simplifier:
             for number, factor, other in zip(numbers, inputs, reversed(inputs), strict=True):
                 if number == 1:
                     return other
-                if number in (-1, 2) and y.dtype in FLOATS:  # Derivatives are full of these, and multipliers are few.
-                    return self.build(e.negative, other) if number == -1 else self.build(e.add, other, other)
                 if op is e.chain and number is not None and math.isfinite(number):
                     return factor if number == 0 else self.build(e.multiply, other, factor)
         return None
@@ -215,17 +213,10 @@ class _Simplifier:
                 return self.build(Permute(tuple(earlier[axis] for axis in axes)), x.node.inputs[0])
         return None
 
-    def _rewrite_reduce(self, op: Reduce, x: Tensor, y: Tensor) -> Tensor | None:
+    def _rewrite_reduce(self, x: Tensor, y: Tensor) -> Tensor | None:
         if x.shape == y.shape:
             return x
-        if 0 in x.shape:
-            return self._literal(0, y)
-        source = _skip_broadcast(x)
-        if op.combiner == "add" and y.dtype in FLOATS and all(pad_shape(source.shape, x.ndim)[k] == 1 for k in op.axes):
-            # The terms are all equal, as the normalising constants of a likelihood often are.
-            count = math.prod(concrete_shape(x.shape)[k] for k in op.axes)
-            return self.build(e.multiply, source, self._literal(count, y))
-        return None
+        return self._literal(0, y) if 0 in x.shape else None
 
     def _rewrite_matmul(self, a: Tensor, b: Tensor, y: Tensor) -> Tensor | None:
         """Write a product with a vector, or of integers, as a multiplication and a sum, which can be fused."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints
 
 import numpy as np
-from pydantic import create_model
+from pydantic import ConfigDict, create_model
 
 from gradwire_engine.core.errors import GradwireError, GraphError, quote
 from gradwire_engine.core.leaves import constant
@@ -46,6 +46,8 @@ DEPRECATED = {
 class Attributes(StrictSchema):
     """The base of the schema that each op gets for its attributes."""
 
+    # These classes have no source, and pydantic's search for their docstrings would slow an op's first use.
+    model_config = ConfigDict(use_attribute_docstrings=False)
     field_word: ClassVar[str] = "attribute"
 
 

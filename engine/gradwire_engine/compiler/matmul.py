@@ -148,10 +148,8 @@ class _Product:
     def __init__(self, a: View, right: _RightOperand, c: View, packed: View | None, tiles: Tiles) -> None:
         *batch, self._m, self._n = c.shape
         self._batch, self._k = batch, a.shape[-1]
-        self._a, matrices = (
-            a.broadcast((*batch, self._m, self._k)),
-            right.matrices.broadcast((*batch, self._k, self._n)),
-        )
+        self._a = a.broadcast((*batch, self._m, self._k))
+        matrices = right.matrices.broadcast((*batch, self._k, self._n))
         of_one_matrix = right.elements.shape[len(right.matrices.shape) - 2 :]
         self._right = _RightOperand(matrices, right.elements.broadcast((*batch, *of_one_matrix)), right.offsets)
         self._c, self._packed, self._tiles = c, packed, tiles

@@ -123,7 +123,7 @@ class Tiles:
         """A packed panel has room for whole squares of `lanes` rows."""
         return ((depth + (self.lanes - 1)) & -self.lanes) * self.itemsize
 
-    def _column_offset(self, column: Value, depth: Value) -> Value:
+    def _packed_offset(self, column: Value, depth: Value) -> Value:
         """Return where a column starts among packed panels."""
         within = column & (self.panel_columns - 1)
         return (column - within) * self._panel_bytes_per_column(depth) + within * self.itemsize
@@ -155,7 +155,7 @@ class Tiles:
         lanes, row_bytes = self.lanes, self.vectors_per_panel * self.vector_bytes
         with function.loop(width, step=lanes) as j:
             starts = [source + (j.index + lane).intrinsic("smin", width - 1) * column_stride for lane in range(lanes)]
-            top = target + self._column_offset(j.index, depth)
+            top = target + self._packed_offset(j.index, depth)
             with function.loop(depth, step=lanes) as k:
                 square = _transpose([self._load(start, k.index * self.itemsize) for start in starts])
                 corner = top + k.index * row_bytes
@@ -180,12 +180,13 @@ class Tiles:
         with function.loop(width, step=lanes) as j:
             columns = [(width - 1 - j.index).intrinsic("smin", lane) for lane in range(lanes)]
             offsets = [function.load(column_offsets, (j.index + column) * WORD_BYTES) for column in columns]
-            # Neighbours agree on where a load would have to start to put each into its own lane.
+            # This is where a vector load would start to put each column into its lane. All columns of a run share it.
             starts = [offset - column * self.itemsize for offset, column in zip(offsets, columns, strict=True)]
-            first, last, of_lanes = starts[0], starts[-1], function.vector(starts)
-            in_first = of_lanes.equals(first.splat(lanes))
-            is_scattered = (~in_first & of_lanes.differs(last.splat(lanes))).any() | (last < first)
-            top = target + self._column_offset(j.index, depth)
+            first, last, by_lane = starts[0], starts[-1], function.vector(starts)
+            in_first = by_lane.equals(first.splat(lanes))
+            # A last run that starts before the first could make a load begin before the array.
+            is_scattered = (~in_first & by_lane.differs(last.splat(lanes))).any() | (last < first)
+            top = target + self._packed_offset(j.index, depth)
             with function.only_if(~is_scattered):
                 pack_vectors(top, lambda row: in_first.select(self._load(row, first), self._load(row, last)))
             with function.only_if(is_scattered):

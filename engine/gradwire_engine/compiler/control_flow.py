@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from gradwire_engine.compiler.loop_fission import split_loop
-from gradwire_engine.compiler.lowering import Lowering, Subroutine, lower, new_result
+from gradwire_engine.compiler.lowering import Lowering, Subroutine, constant, lower, new_result
 from gradwire_engine.compiler.matmul import pack_for_loop
 from gradwire_engine.compiler.parallel_map import is_parallel, lower_in_parallel
 from gradwire_engine.compiler.statements import ControlStatement, Instruction, Label, Part, Statement
@@ -12,7 +12,7 @@ from gradwire_engine.compiler.views import Buffer, Source, View
 from gradwire_engine.core.errors import GradwireError
 from gradwire_engine.core.sizes import concrete_shape
 from gradwire_engine.core.tensor import Node, Tensor
-from gradwire_engine.primitives.base import Literal, Placeholder, literal
+from gradwire_engine.primitives.base import Placeholder
 from gradwire_engine.primitives.checks import Require
 from gradwire_engine.primitives.function import Function, close
 from gradwire_engine.primitives.reduction import MatMul
@@ -167,7 +167,7 @@ def _lower_when(op: When, lowering: Lowering, node: Node) -> list[Source]:
     skipped = lowering.start_body()
     for target, y in zip(targets, results, strict=True):
         body.assign("cast", target, body.places[y])
-        skipped.assign("cast", target, literal(0, y.dtype).node.op_as(Literal))
+        skipped.assign("cast", target, constant(0, y.dtype))
     otherwise, end = Label(), Label()
     skip = _jump_unless(lowering.view(node.inputs[-1]), otherwise)
     parts: list[Part] = [skip, body.statements, _jump(end), otherwise, skipped.statements, end]

@@ -104,8 +104,8 @@ def _cut(body: "_KernelBody", views: list[View], chunk_length: int, vectors: Vec
         stores.append(ElementStore(op, operand, combiner, accumulates=assignment.accumulates or is_revisited))
 
     # Sizes play no part in these two choices, so that one kernel still serves every batch size.
-    is_jammed = len(shape) > 1 and body.is_short_reduction(1) and _can_jam(views, body.stores)
-    is_widened = len(shape) == 1 and body.is_short_reduction(2) and _can_widen(views, body.stores)
+    is_jammed = len(shape) > 1 and body.only_reduces_products(max_products=1) and _can_jam(views, body.stores)
+    is_widened = len(shape) == 1 and body.only_reduces_products(max_products=2) and _can_widen(views, body.stores)
     operands = [
         OperandSpec(view.dtype, _stride_kind(view), body.row_indices.get(k), is_jammed and not view.strides[-2])
         for k, view in enumerate(views)
@@ -122,9 +122,9 @@ def _can_jam(views: Sequence[View], targets: Collection[int]) -> bool:
 
 
 def _can_widen(views: Sequence[View], targets: Collection[int]) -> bool:
-    """A load of two registers of floats stays within the slack of `core/memory.py`, even if float64 meets float32.
+    """Only a reduction of floats to scalars can, because its loads must stay within the slack after each array.
 
-    With the widest vector unit that is so only because its loads of floats are masked.
+    With AVX2, a widened load of float64 in a float32 kernel is as long as the slack. AVX-512 masks its loads of floats.
     """
     return all(view.dtype in FLOATS for view in views) and not any(views[k].strides[0] for k in targets)
 
@@ -158,8 +158,8 @@ class _KernelBody:
                     self.operands.append(view.picked_rows.indices)
                 self.row_indices[operand] = self.operands.index(view.picked_rows.indices)
 
-    def is_short_reduction(self, max_products: int) -> bool:
-        """Whether it only reduces products, as one with a vector does. It then mostly waits for its own additions."""
+    def only_reduces_products(self, max_products: int) -> bool:
+        """Such a kernel, as for a dot or a matrix-vector product, is bound by the latency of its additions."""
         functions = [op.function for op in self.ops if op.function not in ("load", "number", "zero", "cast")]
         only_reduces = all(assignment.combiner for _, assignment in self.stores.values())
         return only_reduces and set(functions) == {"multiply"} and len(functions) <= max_products

@@ -179,7 +179,7 @@ class Lowering:
     def clear(self, target: View) -> View:
         """Set a contiguous view to zeros."""
         if self.is_small(target.elements):
-            return self.assign("cast", target, Literal(bytes(target.itemsize), target.dtype))
+            return self.assign("cast", target, constant(0, target.dtype))
         self.emit(fill_instruction(target, 0))
         return target
 
@@ -187,9 +187,7 @@ class Lowering:
         """Assign a small vector of int64 element by element, so that an unrolled kernel can fold its values."""
         for k, number in enumerate(numbers):
             element = target._replace(shape=(), strides=(), offset=k)
-            self.assign(
-                "cast", element, Literal(number.to_bytes(8, "little", signed=True), "int64"), is_disjoint_part=True
-            )
+            self.assign("cast", element, constant(number, "int64"), is_disjoint_part=True)
         return target
 
 
@@ -205,7 +203,8 @@ def new_result(node: Node, index: int = 0) -> View:
     return View.fresh(concrete_shape(node.outputs[index].shape), node.outputs[index].dtype)
 
 
-def _number(value: float, dtype: DType) -> Literal:
+def constant(value: float, dtype: DType) -> Literal:
+    """Return a number as the source of an assignment."""
     return literal(value, dtype).node.op_as(Literal)
 
 
@@ -227,13 +226,14 @@ def _lower_elementwise(op: Elementwise, lowering: Lowering, node: Node) -> Sourc
     if op is floor_divide and target.dtype in ("int32", "int64") and isinstance(divisor := sources[1], Literal):
         bits = int(divisor.value).bit_length() - 1
         if bits >= 0 and divisor.value == 1 << bits:  # No processor divides vectors of integers.
-            return lowering.assign("shift_right", target, sources[0], _number(bits, target.dtype))
-    # Derivatives are full of the factors -1 and 2, and a processor has fewer units that multiply than that add.
-    for factor, other in (sources, sources[::-1]) if op is multiply and target.dtype in FLOATS else ():
-        if isinstance(factor, Literal) and factor.value == -1:
-            return lowering.assign("negative", target, other)
-        if isinstance(factor, Literal) and factor.value == 2:
-            return lowering.assign("add", target, other, other)
+            return lowering.assign("shift_right", target, sources[0], constant(bits, target.dtype))
+    if op is multiply and target.dtype in FLOATS:
+        # Derivatives are full of the factors -1 and 2, and a negation or an addition leaves the FPU's multipliers free.
+        for factor, other in (sources, sources[::-1]):
+            if isinstance(factor, Literal) and factor.value == -1:
+                return lowering.assign("negative", target, other)
+            if isinstance(factor, Literal) and factor.value == 2:
+                return lowering.assign("add", target, other, other)
     return lowering.assign(op.name, target, *sources)
 
 
@@ -272,8 +272,9 @@ def _lower_reduce(op: Reduce, lowering: Lowering, node: Node) -> Source:
     if is_float_sum and isinstance(terms, View) and not any(terms.strides[axis] for axis in op.axes):
         # The terms are all equal, as a likelihood's normalising constants often are. Adding 0 turns -0 into 0.
         first = terms._replace(shape=concrete_shape(y.shape))
-        total = lowering.assign("multiply", new_result(node), first, _number(terms.elements // first.elements, y.dtype))
-        return lowering.assign("add", new_result(node), total, _number(0, y.dtype))
+        count = constant(terms.elements // first.elements, y.dtype)
+        total = lowering.assign("multiply", new_result(node), first, count)
+        return lowering.assign("add", new_result(node), total, constant(0, y.dtype))
     accumulator: DType = x.dtype if x.dtype in FLOATS else "int64"
     if is_float_sum:
         accumulator = "float64"  # In float32, a sum of a million terms would drift by 1%.
